@@ -1,0 +1,79 @@
+"""Gives whole tensors to ranks, and lays them out in one uneven lane."""
+
+import heapq
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ._integers import Shape, ceil_div, round_up
+from ._lane import Lane, lane_from_boundaries
+from ._packing import Item
+
+Cost = Callable[[str, tuple[int, ...]], float]
+
+
+def as_load(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}.")
+    load = int(value) if isinstance(value, numbers.Integral) else float(value)
+    if not 0 <= load < math.inf:
+        raise ValueError(f"{what} must be finite and not negative, not {value!r}.")
+    return load
+
+
+def cost_of(name: str, shape: Shape, cost: Cost | None) -> float:
+    if cost is None:
+        return math.prod(shape)
+    return as_load(cost(name, shape), f"The cost of {name!r}")
+
+
+def assign_owners(
+    items: Sequence[Item], costs: Sequence[float], loads: Sequence[float]
+) -> dict[int, list[Item]]:
+    """Deal out the costliest item first, each to the rank that carries least so far."""
+    # Elements break ties, so that tensors of no cost still spread out.
+    ranks = [(load, 0, rank) for rank, load in enumerate(loads)]
+    heapq.heapify(ranks)
+    owned: dict[int, list[Item]] = {}
+    for item in sorted(items, key=lambda item: (-costs[item.number], -item.numel)):
+        load, numel, rank = ranks[0]
+        heapq.heapreplace(ranks, (load + costs[item.number], numel + item.numel, rank))
+        owned.setdefault(rank, []).append(item)
+    return owned
+
+
+def plan_owner_lane(
+    owned: dict[int, list[Item]], riders: Sequence[Item], world_size: int
+) -> tuple[Lane, dict[int, int]]:
+    """Lay out each rank's whole tensors in turn. `riders` may be cut, and top up small shards."""
+    sizes = [sum(round_up(item.numel) for item in owned.get(r, ())) for r in range(world_size)]
+    level = _water_level(sizes, sum(round_up(item.numel) for item in riders))
+    waiting = deque(riders)
+    offsets: dict[int, int] = {}
+    boundaries, cursor = [0], 0
+    rider = None
+    for rank in range(world_size):
+        start = boundaries[-1]
+        for item in owned.get(rank, ()):
+            # Past the end of the last rider: a tensor is contiguous, so it cannot skip these.
+            offsets[item.number], cursor, rider = cursor, round_up(cursor + item.numel), None
+        is_last = rank == world_size - 1
+        while waiting and (is_last or cursor < start + level):
+            rider = waiting.popleft()
+            offsets[rider.number], cursor = cursor, round_up(cursor + rider.numel)
+        stop = cursor
+        if rider is not None and not is_last and cursor > start + level:
+            offset, step = offsets[rider.number], math.lcm(rider.step, round_up(1))
+            stop = min(cursor, offset + round_up(start + level - offset, step))
+        boundaries.append(stop)
+    return lane_from_boundaries(boundaries), offsets
+
+
+def _water_level(sizes: Sequence[int], extra: int) -> int:
+    """The size that the smallest shards reach when `extra` elements are poured over them."""
+    total, level = extra, math.inf
+    for count, size in enumerate(sorted(sizes), start=1):
+        total += size
+        level = min(level, ceil_div(total, count))
+    return int(level)
