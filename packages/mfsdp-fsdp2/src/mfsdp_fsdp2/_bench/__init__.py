@@ -1,0 +1,1 @@
+"""The training benchmark behind `mfsdp-fsdp2 bench`."""

@@ -1,0 +1,86 @@
+"""The options and output of `mfsdp-fsdp2 bench`."""
+
+import json
+from dataclasses import asdict, replace
+
+import click
+
+from .engines import ENGINES, Engine
+from .measure import measure
+from .rank import Job
+from .report import Comparison, compare, describe_machine, format_table
+from .team import RankError
+from .workloads import WORKLOADS
+
+
+@click.command()
+@click.option(
+    "--workload",
+    "workload_names",
+    type=click.Choice(list(WORKLOADS)),
+    multiple=True,
+    help="Run only this workload. May be repeated.",
+)
+@click.option(
+    "--engine",
+    "engine_names",
+    type=click.Choice(list(ENGINES)),
+    multiple=True,
+    help="Run only this engine. May be repeated.",
+)
+@click.option("--backend", metavar="NAME", help="Backend for mfsdp, as in fully_shard.")
+@click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
+@click.option("--steps", type=click.IntRange(min=2), default=9, help="Timed steps per engine.")
+@click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
+@click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")
+def bench(
+    workload_names: tuple[str, ...],
+    engine_names: tuple[str, ...],
+    backend: str | None,
+    ranks: int,
+    steps: int,
+    layers: int | None,
+    as_json: bool,
+    with_trace: bool,
+) -> None:
+    """Time training steps under mfsdp, DDP and stock FSDP2, on this machine's CPU.
+
+    The floor is the same work with no communication. Speed-up is over stock FSDP2. Exits with
+    status 1 if the engines' losses disagree or a rank fails.
+    """
+    engines = choose_engines(engine_names, backend)
+    machine = describe_machine()
+    if not as_json:
+        click.echo(f"{machine}; {ranks} ranks of one thread; medians of {steps} steps")
+    comparisons = []
+    for name in dict.fromkeys(workload_names or WORKLOADS):
+        workload = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
+        try:
+            measurements = measure([Job(each, workload, backend, ranks) for each in engines], steps)
+        except RankError as error:
+            trace = f"\n{error.trace}" if with_trace else ""
+            raise click.ClickException(f"{error}{trace}") from error
+        comparisons.append(compare(workload, measurements))
+        if not as_json:
+            click.echo(f"\n{format_table(comparisons[-1])}")
+    if as_json:
+        workloads = [asdict(comparison) for comparison in comparisons]
+        click.echo(json.dumps({"machine": machine, "ranks": ranks, "workloads": workloads}))
+    conclude(comparisons, engines)
+
+
+def choose_engines(names: tuple[str, ...], backend: str | None) -> list[Engine]:
+    engines = [engine for name, engine in ENGINES.items() if name in names or not names]
+    if backend is not None and not any(engine.takes_backend for engine in engines):
+        raise click.UsageError("None of these engines takes a --backend. Add --engine mfsdp.")
+    return engines
+
+
+def conclude(comparisons: list[Comparison], engines: list[Engine]) -> None:
+    if found := [text for comparison in comparisons for text in comparison.disagreements]:
+        raise click.ClickException("\n".join(["The engines' losses disagree.", *found]))
+    if sum(engine.trains for engine in engines) < 2:
+        click.echo("\nLosses were not compared: that takes two engines that train.", err=True)
+    else:
+        click.echo("\nThe engines' losses agree at every step.", err=True)

@@ -1,0 +1,82 @@
+"""The model that every engine trains."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from .workloads import Workload
+
+HEAD_SIZE = 64
+
+
+def build_llama(workload: Workload, shard: Callable[[nn.Module], object] | None = None) -> "Llama":
+    """Build the workload's model, with the same weights on every rank and for every engine.
+
+    Each block is sharded as soon as it exists, so a sharded engine never holds the whole model.
+    """
+    torch.manual_seed(0)
+    model = Llama(workload)
+    for _ in range(workload.layers):
+        model.blocks.append(Block(workload.hidden, workload.ffn))
+        if shard:
+            shard(model.blocks[-1])
+    if shard:
+        shard(model)
+    return model
+
+
+class Llama(nn.Module):
+    """Maps token ids to the loss of predicting each from those before it."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(workload.vocabulary, workload.hidden)
+        self.blocks = nn.ModuleList()
+        self.norm = nn.RMSNorm(workload.hidden)
+        self.head = nn.Linear(workload.hidden, workload.vocabulary, bias=False)
+        frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
+        angles = torch.outer(torch.arange(workload.tokens), frequencies)
+        self.rotation = torch.polar(torch.ones_like(angles), angles)[:, None]
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        hidden = self.embedding(tokens[:, :-1])
+        for block in self.blocks:
+            hidden = block(hidden, self.rotation)
+        logits = self.head(self.norm(hidden))
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+class Block(nn.Module):
+    def __init__(self, hidden: int, ffn: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(hidden)
+        self.query = nn.Linear(hidden, hidden, bias=False)
+        self.key = nn.Linear(hidden, hidden, bias=False)
+        self.value = nn.Linear(hidden, hidden, bias=False)
+        self.output = nn.Linear(hidden, hidden, bias=False)
+        self.ffn_norm = nn.RMSNorm(hidden)
+        self.gate = nn.Linear(hidden, ffn, bias=False)
+        self.up = nn.Linear(hidden, ffn, bias=False)
+        self.down = nn.Linear(ffn, hidden, bias=False)
+
+    def forward(self, hidden: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+        hidden = hidden + self.output(self.attend(self.attention_norm(hidden), rotation))
+        normed = self.ffn_norm(hidden)
+        update: torch.Tensor = self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        return hidden + update
+
+    def attend(self, normed: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+        heads = (-1, HEAD_SIZE)
+        query = rotate(self.query(normed).unflatten(-1, heads), rotation).transpose(1, 2)
+        key = rotate(self.key(normed).unflatten(-1, heads), rotation).transpose(1, 2)
+        value = self.value(normed).unflatten(-1, heads).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def rotate(heads: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    """Encode positions by turning each pair of features as a complex number."""
+    pairs = torch.view_as_complex(heads.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotation).flatten(-2)

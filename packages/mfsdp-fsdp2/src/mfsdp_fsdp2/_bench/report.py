@@ -1,0 +1,110 @@
+"""Turns measurements into comparisons, and those into text."""
+
+import math
+import os
+import platform
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .engines import FLOOR, STOCK
+from .measure import Measurement
+from .workloads import Workload
+
+# Engines add the ranks' gradients in different orders, so their last digits may differ.
+LOSS_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Row:
+    """One engine on one workload. A ratio is None when the engine it needs did not run."""
+
+    engine: str
+    backend: str | None
+    step_ms: float  # The median.
+    spread: float  # The interquartile range over the median.
+    over_floor: float | None
+    speedup_over_fsdp2: float | None
+    peak_mib: float | None
+    steps_ms: list[float]
+    losses: list[float | None]  # None where not finite, which JSON cannot express.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: Workload
+    engines: list[Row]
+    disagreements: list[str]
+
+
+def compare(workload: Workload, measurements: list[Measurement]) -> Comparison:
+    medians = {each.engine: statistics.median(each.seconds) for each in measurements}
+    rows = [make_row(each, medians.get(FLOOR), medians.get(STOCK)) for each in measurements]
+    reference = next((each for each in measurements if each.engine.trains), measurements[0])
+    found = (find_disagreement(each, reference) for each in measurements)
+    return Comparison(workload, rows, [f"{workload.name}: {text}" for text in found if text])
+
+
+def make_row(measurement: Measurement, floor: float | None, stock: float | None) -> Row:
+    lower, median, upper = statistics.quantiles(measurement.seconds, n=4, method="inclusive")
+    return Row(
+        engine=measurement.engine.name,
+        backend=measurement.backend,
+        step_ms=median * 1000,
+        spread=(upper - lower) / median,
+        over_floor=None if floor is None else median / floor,
+        speedup_over_fsdp2=None if stock is None else stock / median,
+        peak_mib=None if measurement.peak_bytes is None else measurement.peak_bytes / 2**20,
+        steps_ms=[seconds * 1000 for seconds in measurement.seconds],
+        losses=[loss if math.isfinite(loss) else None for loss in measurement.losses],
+    )
+
+
+def find_disagreement(ours: Measurement, reference: Measurement) -> str | None:
+    pairs = zip(ours.losses, reference.losses, strict=False)  # The floor has only a first loss.
+    for step, (loss, expected) in enumerate(pairs, start=1):
+        found = f"{ours.engine.name} has loss {loss:.6f} at step {step}"
+        if not math.isfinite(loss):
+            return found
+        if not math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE):
+            return f"{found}, but {reference.engine.name} has {expected:.6f}"
+    return None
+
+
+def describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    processor = names[0] if names else platform.machine()
+    return f"{processor}, {os.cpu_count()} cores, torch {torch.__version__}"
+
+
+def format_table(comparison: Comparison) -> str:
+    workload = comparison.workload
+    title = (
+        f"{workload.name}: {workload.layers} layers of width {workload.hidden}, "
+        f"{workload.tokens} tokens per rank"
+    )
+    line = "{:<10}{:<9}{:>9}{:>8}{:>12}{:>10}{:>10}{:>11}".format
+    header = line(
+        "engine", "backend", "step ms", "spread", "over floor", "speed-up", "peak MiB", "last loss"
+    )
+    return "\n".join([title, header, *(line(*cells(row)) for row in comparison.engines)])
+
+
+def cells(row: Row) -> list[str]:
+    def show(value: float | None, style: str) -> str:
+        return "-" if value is None else format(value, style)
+
+    return [
+        row.engine,
+        row.backend or "-",
+        show(row.step_ms, ".1f"),
+        show(row.spread, ".0%"),
+        show(row.over_floor, ".2f"),
+        show(row.speedup_over_fsdp2, ".2f"),
+        show(row.peak_mib, ".0f"),
+        show(row.losses[-1] if len(row.losses) > 1 else None, ".6f"),
+    ]

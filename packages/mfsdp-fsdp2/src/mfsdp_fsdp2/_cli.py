@@ -1,0 +1,11 @@
+"""The `mfsdp-fsdp2` command."""
+
+import click
+
+from ._bench.command import bench
+
+
+@click.group(commands=[bench], context_settings={"show_default": True})
+@click.version_option(package_name="mfsdp-fsdp2")
+def main() -> None:
+    """Tools for training with mfsdp's fully_shard."""

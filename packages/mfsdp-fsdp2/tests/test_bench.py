@@ -1,0 +1,161 @@
+"""`mfsdp-fsdp2 bench`: that it compares like with like and reports truly, not how fast it is."""
+
+import json
+import math
+import multiprocessing
+import os
+import sys
+from functools import partial
+
+import click
+import pytest
+import torch
+import torch.distributed as dist
+from click.testing import CliRunner
+from mfsdp_fsdp2._bench.engines import ENGINES, Engine, build_ddp
+from mfsdp_fsdp2._bench.measure import Measurement
+from mfsdp_fsdp2._bench.report import compare, format_table
+from mfsdp_fsdp2._bench.workloads import WORKLOADS
+from mfsdp_fsdp2._cli import main
+
+MIB = 2**20
+
+
+def bench(*arguments):
+    small = ["--workload", "many-small", "--layers", "2", "--steps", "2"]
+    return CliRunner().invoke(main, ["bench", *small, *arguments], catch_exceptions=False)
+
+
+def rows_of(result):
+    (comparison,) = json.loads(result.stdout)["workloads"]
+    return {row["engine"]: row for row in comparison["engines"]}
+
+
+@pytest.fixture
+def add_engine(monkeypatch):
+    (option,) = (each for each in main.commands["bench"].params if "--engine" in each.opts)
+
+    def add(name, build):
+        monkeypatch.setitem(ENGINES, name, Engine(name, build))
+        monkeypatch.setattr(option, "type", click.Choice(list(ENGINES)))
+        return f"--engine={name}"
+
+    return add
+
+
+def build_with_one_frozen_matrix(workload, backend):
+    trainer = build_ddp(workload, backend)
+    trainer.optimizer.param_groups[0]["params"].pop(-1)
+    return trainer
+
+
+def build_with_private_ballast(workload, backend):
+    trainer = build_ddp(workload, backend)
+    trainer.model.ballast = torch.ones(100 * MIB, dtype=torch.uint8)
+    return trainer
+
+
+def build_with_shared_ballast(path, workload, backend):
+    trainer = build_ddp(workload, backend)
+    trainer.model.ballast = torch.from_file(path, True, 100 * MIB, dtype=torch.uint8).fill_(1)
+    return trainer
+
+
+def build_and_die_on_rank_1(workload, backend):
+    if dist.get_rank() == 1:
+        os._exit(7)
+    return build_ddp(workload, backend)
+
+
+def test_every_engine_trains_the_same_model_on_the_same_data():
+    result = bench("--json", "--ranks", "3", "--backend", "torch")
+
+    assert result.exit_code == 0, result.output
+    rows = rows_of(result)
+    backends = {name: row["backend"] for name, row in rows.items()}
+    assert backends == {"floor": None, "ddp": "gloo", "fsdp2": "gloo", "mfsdp": "torch"}
+    expected = rows["ddp"]["losses"]
+    assert len(expected) == 5
+    assert expected[-1] < expected[0]
+    assert rows["floor"]["losses"] == pytest.approx(expected[:1])
+    assert rows["fsdp2"]["losses"] == pytest.approx(expected)
+    assert rows["mfsdp"]["losses"] == pytest.approx(expected)
+    assert all(len(row["steps_ms"]) == 2 for row in rows.values())
+
+
+def test_losses_that_disagree_fail_the_run(add_engine):
+    result = bench("--engine=ddp", add_engine("faulty", build_with_one_frozen_matrix))
+
+    assert result.exit_code == 1
+    assert "many-small: faulty has loss" in result.stderr
+    assert "at step 2, but ddp has" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux reports proportional set sizes")
+def test_memory_counts_shared_pages_once_and_each_engine_apart(add_engine, tmp_path):
+    private = add_engine("private", build_with_private_ballast)
+    shared = add_engine("shared", partial(build_with_shared_ballast, str(tmp_path / "ballast")))
+
+    rows = rows_of(bench("--json", "--engine=ddp", private, shared))
+
+    plain = rows["ddp"]["peak_mib"]
+    assert 0 < plain < 40
+    assert rows["private"]["peak_mib"] == pytest.approx(plain + 200, abs=15)
+    assert rows["shared"]["peak_mib"] == pytest.approx(plain + 100, abs=15)
+
+
+def test_a_dead_rank_ends_the_run_and_its_peers(add_engine):
+    before = set(multiprocessing.active_children())
+
+    result = bench(add_engine("fragile", build_and_die_on_rank_1))
+
+    assert result.exit_code == 1
+    assert "Rank 1 of fragile on many-small died with status 7" in result.stderr
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_backend_that_cannot_be_used_is_refused():
+    unknown = bench("--engine=mfsdp", "--backend=pigeon")
+    unused = bench("--engine=ddp", "--backend=torch")
+
+    assert unknown.exit_code == 1
+    assert "pigeon" in unknown.stderr
+    assert "Traceback" not in unknown.stderr
+    assert unused.exit_code == 2
+    assert "Add --engine mfsdp" in unused.stderr
+
+
+def test_a_lone_engine_does_not_claim_agreement():
+    result = bench("--engine=floor", "--engine=mfsdp")
+
+    assert result.exit_code == 0, result.output
+    assert "not compared" in result.stderr
+
+
+def test_the_table_shows_medians_and_their_ratios():
+    measurements = [
+        Measurement(ENGINES["floor"], None, None, [0.1, 0.1, 0.1], [3.0]),
+        Measurement(ENGINES["fsdp2"], "gloo", 9 * MIB, [0.5, 0.7, 0.6], [3.0, 2.0]),
+        Measurement(ENGINES["mfsdp"], "shm", 4 * MIB, [9.0, 0.2, 0.1, 0.15, 0.25], [3.0, 2.0]),
+    ]
+
+    table = format_table(compare(WORKLOADS["comm-bound"], measurements))
+
+    assert [line.split() for line in table.splitlines()[2:]] == [
+        ["floor", "-", "100.0", "0%", "1.00", "6.00", "-", "-"],
+        ["fsdp2", "gloo", "600.0", "17%", "6.00", "1.00", "9", "2.000000"],
+        ["mfsdp", "shm", "200.0", "50%", "2.00", "3.00", "4", "2.000000"],
+    ]
+
+
+@pytest.mark.parametrize("loss", [math.nan, math.inf])
+def test_losses_that_are_not_finite_never_agree(loss):
+    measurements = [
+        Measurement(ENGINES[name], "gloo", None, [0.1, 0.1], [3.0, loss])
+        for name in ("ddp", "fsdp2")
+    ]
+
+    comparison = compare(WORKLOADS["comm-bound"], measurements)
+
+    assert comparison.disagreements[0] == f"comm-bound: ddp has loss {loss} at step 2"
+    assert comparison.engines[0].losses == [3.0, None]
