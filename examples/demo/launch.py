@@ -1,0 +1,39 @@
+"""Starting ranks on this machine, and joining them in a process group."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+
+
+def torchrun(script: str, arguments: list[str], ranks: int) -> None:
+    """Run `script` once per rank, talking over the loopback interface."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    try:
+        run.main([f"--nproc-per-node={ranks}", *meeting, "--", script, *arguments])
+    except SignalException as signal:
+        raise SystemExit(128 + signal.sigval) from None
+
+
+@contextmanager
+def process_group(device_type: str) -> Iterator[torch.device]:
+    """Join the ranks that torchrun started, and yield this rank's device."""
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
+    try:
+        yield device
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    dist.destroy_process_group()

@@ -1,0 +1,112 @@
+"""Train a language model on a text, with its weights sharded over several ranks.
+
+    python examples/train.py
+    python examples/train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data notes.txt
+
+This is an ordinary FSDP2 script that takes `fully_shard` from mfsdp_fsdp2. It starts itself under
+torchrun, or runs under yours. It is written for GPUs too (--device cuda), but has not run on one.
+"""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from demo import checkpoint, launch, report
+from demo.job import Job, prepare
+from demo.options import InputError, parse_options
+from mfsdp_fsdp2 import fully_shard
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import functional
+from torch.optim import Optimizer
+
+WARM_UP_STEPS = 5
+
+
+def train(job: Job, device: torch.device) -> list[float]:
+    """Run on every rank. Returns the loss of each step that this call took."""
+    options = job.options
+    torch.manual_seed(options.seed)  # Every rank must build the same model.
+    model = job.family.build_model().train()
+    if options.unsharded:
+        model.to(device)
+    else:
+        shard(model, device, options.backend)
+    # After sharding, which replaces the parameters.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
+    if job.steps_done:
+        checkpoint.load(options.checkpoint, job.steps_done, model, optimizer)
+    report.show_plan(job, model, device)
+
+    losses = []
+    for step in report.steps_with_progress(job):
+        start = time.perf_counter()
+        losses.append(take_step(job, step, model, optimizer, device))
+        report.show_step(job, step, losses[-1], time.perf_counter() - start)
+        if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
+            checkpoint.save(options.checkpoint, step, model, optimizer, job.identity)
+            report.say(f"Saved step {step} in {options.checkpoint}")
+
+    report.show_memory(device)
+    if options.export:
+        job.family.export(model, options.export)
+        report.say(f"Exported the model to {options.export}")
+    report.show_sample(job, model, device)
+    return losses
+
+
+def shard(model: nn.Module, device: torch.device, backend: str | None) -> None:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for block in find_blocks(model):
+        fully_shard(block, mesh=mesh, backend=backend)
+    # The root takes what is left, which keeps a head and its tied embedding together.
+    fully_shard(model, mesh=mesh, backend=backend)
+
+
+def take_step(
+    job: Job, step: int, model: nn.Module, optimizer: Optimizer, device: torch.device
+) -> float:
+    """Return the loss over all ranks."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    # Data, dropout and learning rate follow from the step's number, so a resumed run is exact.
+    tokens = job.batches.for_step(step).chunk(ranks)[rank].to(device)
+    torch.manual_seed(hash((job.options.seed, step, rank)))
+    optimizer.param_groups[0]["lr"] = job.options.lr * min(1, step / WARM_UP_STEPS)
+
+    logits = job.family.logits(model, tokens[:, :-1])
+    loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+    mean = loss.detach() / ranks
+    dist.all_reduce(mean)
+    return mean.item()
+
+
+def find_blocks(model: nn.Module) -> nn.ModuleList:
+    """A transformer keeps its blocks in its largest module list."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=report.count_parameters, default=nn.ModuleList())
+
+
+def main(arguments: list[str]) -> None:
+    options = parse_options(arguments)
+    try:
+        job = prepare(options)
+        if "RANK" not in os.environ:
+            # Bad input should cost one line, not a traceback from every rank.
+            job.family.check_weights()
+            launch.torchrun(__file__, arguments, options.ranks)
+            return
+    except InputError as error:
+        raise SystemExit(f"Error: {error}") from None
+    with launch.process_group(options.device) as device:
+        train(job, device)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
