@@ -1,0 +1,242 @@
+"""The interface that every backend implements."""
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm._errors import CommunicationError
+from mfsdp_comm._operation import Operation, check_shard, check_tensor, describe, make_header
+
+INTERFACE_VERSION = 1
+ALIGNMENT = 256
+
+_Self = TypeVar("_Self", bound="Backend")
+_Error = TypeVar("_Error", bound=BaseException)
+
+
+class Handle(ABC):
+    """An operation in flight. It owns its buffers until `wait()`."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Order the caller after the operation: its result is readable, its buffers reusable.
+
+        On a GPU this orders the current stream and does not block the host. It may be called
+        again, and on several streams.
+        """
+
+    def wait_readable(self) -> None:
+        """Order the caller after the result. No buffer may be written until `wait()`."""
+        self.wait()
+
+
+class Backend(ABC):
+    """Memory and collectives for one process group on one device, for one thread at a time.
+
+    Get one from `open_backend` or `shared_backend`. Every rank must make the same calls in the
+    same order. Public methods check their arguments and call the underscored method of the same
+    name, which is what a new backend implements.
+    """
+
+    name: ClassVar[str]
+    #: The version of this interface that the backend was written against.
+    interface_version: ClassVar[int]
+    #: What the backend runs itself rather than through torch.distributed, out of "all_gather",
+    #: "reduce_scatter", "all_reduce" and "uneven" (the first two with unequal counts).
+    accelerated: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        """Set up local state only. Whatever involves peers belongs in `_open`."""
+        self.group = group
+        self.device = device
+        self.rank = group.rank()
+        self.world_size = group.size()
+        self.global_ranks = tuple(dist.get_process_group_ranks(group))
+        self.registered = False
+        self._failure: str | None = None
+        self._closed = False
+        self._pid = os.getpid()
+
+    @classmethod
+    def unavailable_reason(cls, device: torch.device) -> str | None:
+        """Why this process cannot use the backend on `device`, with the cure; None if it can."""
+        return None
+
+    @property
+    def usable(self) -> bool:
+        """False once this rank has closed the backend, aborted it or seen it fail."""
+        return self._failure is None
+
+    def reserve(self, sizes_in_bytes: Sequence[int]) -> None:
+        """Announce the allocations to come, for backends whose heap is fixed. Collective."""
+        self._check_usable()
+        sizes = tuple(sizes_in_bytes)
+        if not all(isinstance(size, int) and size >= 0 for size in sizes):
+            raise ValueError(f"Sizes to reserve must be non-negative integers; got {sizes}.")
+        self._reserve(sizes)
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """An uninitialized vector of communication memory, 256-byte aligned. Collective.
+
+        It lives as long as any view of it, even past `close()`, and is freed without a collective.
+        """
+        self._check_usable()
+        if not isinstance(numel, int) or numel < 0:
+            raise ValueError(f"`numel` must be a non-negative integer, not {numel!r}.")
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"`dtype` must be a torch.dtype, not {dtype!r}.")
+        header = make_header(f"allocate of {numel} x {str(dtype).removeprefix('torch.')}", "")
+        # The memory outlives this call, and inference tensors cannot be written later.
+        with torch.inference_mode(False):
+            try:
+                return self._allocate(numel * dtype.itemsize, header).view(dtype)
+            except BaseException as error:
+                self._fail(error)
+                raise
+
+    def register(self) -> None:
+        """Register the allocated memory with the transport. Collective; repeats do nothing."""
+        self._check_usable()
+        if not self.registered:
+            self._register()
+            self.registered = True
+
+    def step_finished(self) -> None:  # noqa: B027
+        """Called on every rank after each backward, when a step's memory has been allocated."""
+
+    def all_gather(
+        self,
+        output: torch.Tensor,
+        shard: torch.Tensor,
+        *,
+        counts: Sequence[int] | None = None,
+        tag: str = "",
+    ) -> Handle:
+        """Fill `output` with every rank's `shard`, which may be this rank's slice of `output`.
+
+        `counts` gives each rank's number of elements where they differ. `tag` says in words what
+        the operation is for; ranks compare it, and errors quote it.
+        """
+        op = self._describe("all_gather", output, "output", counts, tag)
+        check_tensor(shard, "shard", self.device)
+        check_shard(shard, output, op, self.rank)
+        return self._all_gather(output, shard, op)
+
+    def reduce_scatter(
+        self,
+        shard: torch.Tensor,
+        full: torch.Tensor,
+        *,
+        counts: Sequence[int] | None = None,
+        tag: str = "",
+    ) -> Handle:
+        """Sum this rank's slice of every rank's `full` into `shard`, which may be that slice."""
+        op = self._describe("reduce_scatter", full, "full", counts, tag)
+        check_tensor(shard, "shard", self.device)
+        check_shard(shard, full, op, self.rank)
+        return self._reduce_scatter(shard, full, op)
+
+    def all_reduce(self, tensor: torch.Tensor, *, tag: str = "") -> Handle:
+        """Sum `tensor` over the ranks in place. Every rank gets the same bits."""
+        return self._all_reduce(tensor, self._describe("all_reduce", tensor, "tensor", None, tag))
+
+    def exchange(self, payload: bytes, *, tag: str = "") -> list[bytes]:
+        """Every rank's `payload`, by rank. Blocks on peers' hosts, never on the device."""
+        self._check_usable()
+        if not isinstance(payload, bytes | bytearray):
+            raise TypeError(f"`payload` must be bytes, not {type(payload).__name__}. Encode it.")
+        return self._exchange(bytes(payload), make_header("exchange", tag))
+
+    def discard(self, tensor: torch.Tensor) -> None:  # noqa: B027
+        """A hint that nobody will read the present contents of `tensor` again."""
+
+    def abort(self, reason: str) -> None:
+        """Break the backend, so that peers waiting for this rank raise with `reason`.
+
+        Never blocks or raises. The first reason stands.
+        """
+        self._leave(f"The {self.name} backend is broken by an earlier error: {reason}", str(reason))
+
+    def close(self) -> None:
+        """Release the backend without waiting for peers. Allocated memory stays valid."""
+        if not self._closed and os.getpid() == self._pid:
+            self._closed = True
+            self._leave(f"The {self.name} backend is closed. Open another.", None)
+            self._close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._fail(error)
+        self.close()
+
+    def _describe(
+        self, kind: str, whole: torch.Tensor, role: str, counts: Sequence[int] | None, tag: str
+    ) -> Operation:
+        self._check_usable()
+        check_tensor(whole, role, self.device)
+        counts = None if counts is None else tuple(counts)
+        return describe(kind, whole.numel(), whole.dtype, counts, self.world_size, tag)
+
+    def _check_usable(self) -> None:
+        if self._failure is not None:
+            raise CommunicationError(self._failure)
+
+    def _fail(self, error: _Error) -> _Error:
+        """Abort because of `error`, and return it for the caller to raise."""
+        ours = isinstance(error, CommunicationError)
+        self.abort(str(error) if ours else f"{type(error).__name__}: {error}")
+        return error
+
+    def _leave(self, failure: str, reason: str | None) -> None:
+        if self._failure is not None:
+            return
+        self._failure = failure
+        # A forked data-loader worker has a copy of this object, but does not speak for the rank.
+        if os.getpid() == self._pid:
+            # Telling peers is a courtesy: they notice a silent rank too, only later.
+            with contextlib.suppress(Exception):
+                self._notify_peers(reason)
+
+    @abstractmethod
+    def _open(self) -> None:
+        """Connect to the peers. Collective. If it raises on one rank, opening fails on all."""
+
+    def _reserve(self, sizes_in_bytes: tuple[int, ...]) -> None:  # noqa: B027
+        """Size a fixed heap. Backends without one have nothing to do."""
+
+    def _register(self) -> None:  # noqa: B027
+        """Register memory. Backends that need no registration have nothing to do."""
+
+    @abstractmethod
+    def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
+        """An aligned uint8 vector, once ranks have agreed on `header`."""
+
+    @abstractmethod
+    def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle: ...
+
+    @abstractmethod
+    def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle: ...
+
+    @abstractmethod
+    def _exchange(self, payload: bytes, header: bytes) -> list[bytes]: ...
+
+    @abstractmethod
+    def _notify_peers(self, reason: str | None) -> None:
+        """Say, without blocking, that this rank aborted for `reason`, or closed if that is None."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Release everything but allocated memory. Also called after a failed `_open`."""

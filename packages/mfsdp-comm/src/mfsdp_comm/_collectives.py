@@ -1,0 +1,75 @@
+"""Our collectives in terms of torch.distributed's. Arguments are checked and not empty."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm._operation import Operation, as_bytes, flat
+from mfsdp_comm._torch_compat import all_gather_single, reduce_scatter_single
+
+
+class Started(NamedTuple):
+    """torch's work objects, and what is left to do on this rank once they are complete."""
+
+    works: list[Any]
+    finish: Callable[[], object] | None = None
+
+
+def all_gather(
+    group: dist.ProcessGroup, output: torch.Tensor, shard: torch.Tensor, op: Operation, gloo: bool
+) -> Started:
+    # As bytes, since transports know only some dtypes.
+    output, shard = as_bytes(output), as_bytes(shard)
+    if op.even:
+        return Started([all_gather_single(output, shard, group=group, async_op=True)])
+    parts = list(output.split([count * op.dtype.itemsize for count in op.counts]))
+    if not gloo:
+        return Started([dist.all_gather(parts, shard, group=group, async_op=True)])
+    parts[group.rank()].copy_(shard)
+    return Started(
+        [
+            dist.broadcast(part, group=group, group_src=owner, async_op=True)
+            for owner, part in enumerate(parts)
+            if part.numel()
+        ]
+    )
+
+
+def reduce_scatter(
+    group: dist.ProcessGroup, shard: torch.Tensor, full: torch.Tensor, op: Operation, gloo: bool
+) -> Started:
+    shard, full = _as_real(shard), _as_real(full)
+    counts = [count * 2 for count in op.counts] if op.dtype.is_complex else list(op.counts)
+    if gloo:
+        return _scatter_then_sum(group, shard, full, counts)
+    if op.even:
+        return Started([reduce_scatter_single(shard, full, group=group, async_op=True)])
+    parts = list(full.split(counts))
+    return Started([dist.reduce_scatter(shard, parts, group=group, async_op=True)])
+
+
+def all_reduce(group: dist.ProcessGroup, tensor: torch.Tensor) -> Started:
+    return Started([dist.all_reduce(_as_real(tensor), group=group, async_op=True)])
+
+
+def _scatter_then_sum(
+    group: dist.ProcessGroup, shard: torch.Tensor, full: torch.Tensor, counts: list[int]
+) -> Started:
+    """Gloo's own reduce-scatter all-reduces a copy: twice the traffic, and equal counts only."""
+    with torch.inference_mode(False):
+        received = full.new_empty(len(counts) * shard.numel())
+    sizes = [shard.numel()] * len(counts)
+    work = dist.all_to_all_single(received, full, sizes, counts, group=group, async_op=True)
+    parts = received.view(len(counts), shard.numel())
+
+    def finish() -> None:
+        with torch.inference_mode(shard.is_inference()):
+            torch.sum(parts, dim=0, dtype=shard.dtype, out=shard)
+
+    return Started([work], finish)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return flat(tensor).view(tensor.dtype.to_real())

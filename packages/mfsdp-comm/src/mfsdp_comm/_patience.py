@@ -1,0 +1,42 @@
+"""How a rank waits for something that it has to poll."""
+
+import os
+import time
+
+import torch.distributed as dist
+
+from mfsdp_comm._torch_compat import timeout_seconds
+
+_LONGEST_SLEEP = 0.005
+_CHECK_INTERVAL = 0.25
+
+
+class Patience:
+    """One wait: spin briefly, then sleep, since there may be more ranks than cores."""
+
+    __slots__ = ("_group", "_next_check", "_spin_seconds", "_start", "waited")
+
+    def __init__(self, group: dist.ProcessGroup, spin_seconds: float) -> None:
+        self._group = group
+        self._spin_seconds = spin_seconds
+        self._start = time.monotonic()
+        self._next_check = _CHECK_INTERVAL
+        self.waited = 0.0
+
+    def pause(self) -> bool:
+        """Give way for a moment. True every so often, when costly checks on peers are due."""
+        self.waited = time.monotonic() - self._start
+        if self.waited < self._spin_seconds:
+            os.sched_yield()
+            return False
+        # Oversleeping then costs a fixed small share of the wait.
+        time.sleep(min(self.waited / 32, _LONGEST_SLEEP))
+        if self.waited < self._next_check:
+            return False
+        self._next_check = self.waited + _CHECK_INTERVAL
+        return True
+
+    def expired_timeout(self) -> float | None:
+        """The process group's timeout in seconds, if the wait has outlasted it."""
+        timeout = timeout_seconds(self._group)
+        return timeout if self.waited >= timeout else None

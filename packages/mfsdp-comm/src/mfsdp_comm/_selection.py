@@ -1,0 +1,193 @@
+"""Choosing and opening a backend, so that all ranks succeed or all raise."""
+
+import atexit
+import contextlib
+import os
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm import _registry
+from mfsdp_comm._backend import Backend
+from mfsdp_comm._errors import PeerLeftError, SelectionError, list_by_rank
+from mfsdp_comm._lobby import meet
+from mfsdp_comm._torch_compat import is_destroyed, is_fake, transports
+
+_VARIABLES = ("MFSDP_BACKEND", "FSDP_ALL_GATHER_BACKEND")
+
+
+class _Request(NamedTuple):
+    wanted: str | type[Backend]
+    group: dist.ProcessGroup
+    device: torch.device
+
+
+# Held strongly: ranks collect garbage at different times, and opening is collective.
+_shared: dict[_Request, Backend] = {}
+
+
+def open_backend(
+    name: str | type[Backend] | None = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> Backend:
+    """Open a backend on `group`, by default the world. Collective; also a context manager.
+
+    `name` defaults to MFSDP_BACKEND, then FSDP_ALL_GATHER_BACKEND, then "auto", which is "shm"
+    for CPU ranks that can share memory and otherwise "torch". `device` defaults to the group's.
+    """
+    request = _complete(name, group, device)
+    _agree(request, already_open=False)
+    return _open(request)
+
+
+def shared_backend(
+    name: str | type[Backend] | None = None,
+    group: dist.ProcessGroup | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> Backend:
+    """Like `open_backend`, but equal requests get the same backend for as long as it works."""
+    request = _complete(name, group, device)
+    _check_shared(request.group)
+    if not _agree(request, already_open=request in _shared):
+        if request in _shared:
+            _shared.pop(request).close()
+        _shared[request] = _open(request)
+    return _shared[request]
+
+
+def _check_shared(group: dist.ProcessGroup) -> None:
+    """Drop the shared backends that no longer work, here or on a peer."""
+    for request, backend in list(_shared.items()):
+        if request.group is group and backend.usable:
+            # A peer that has moved on to training is named here; the lobby would wait for it.
+            with contextlib.suppress(PeerLeftError):
+                backend.exchange(b"", tag="setting up another user of the backend")
+        if not backend.usable or is_destroyed(request.group):
+            _shared.pop(request).close()
+
+
+@atexit.register
+def _close_shared() -> None:
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+def _complete(
+    name: str | type[Backend] | None,
+    group: dist.ProcessGroup | None,
+    device: torch.device | str | None,
+) -> _Request:
+    if not dist.is_initialized():
+        raise SelectionError(
+            "A backend needs a process group. Start the script with torchrun and call "
+            "torch.distributed.init_process_group() first."
+        )
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup) or is_destroyed(group):
+        raise SelectionError(
+            f"`group` must be a live process group that includes this rank, not {group!r}."
+        )
+    if name is None:
+        name = next(filter(None, map(os.environ.get, _VARIABLES)), "auto")
+    return _Request(name, group, _exact_device(device or _default_device(group)))
+
+
+def _default_device(group: dist.ProcessGroup) -> str:
+    """The accelerator, if the group has a transport meant for it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or transports(group).get(accelerator.type) in (None, "gloo", "fake"):
+        return "cpu"
+    return accelerator.type
+
+
+def _exact_device(device: torch.device | str) -> torch.device:
+    """The device as tensors report it: accelerators with an index, the CPU without."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None and torch.accelerator.is_available():
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
+
+
+def _label(wanted: object) -> str:
+    return wanted.__qualname__ if isinstance(wanted, type) else repr(wanted)
+
+
+def _agree(request: _Request, *, already_open: bool) -> bool:
+    """Raise unless all ranks ask for the same thing. True if all of them have it open."""
+    asked = f"{_label(request.wanted)} on {request.device.type}"
+    answers = meet(request.group, [asked, already_open], "choosing a backend")
+    if any(theirs != asked for theirs, _ in answers):
+        by_rank = _by_global_rank(request.group, [theirs for theirs, _ in answers])
+        raise SelectionError(
+            f"Ranks ask for different backends:{list_by_rank(by_rank)}\n{_how_to_choose()}"
+        )
+    return all(is_open for _, is_open in answers)
+
+
+def _open(request: _Request) -> Backend:
+    if request.wanted != "auto":
+        return _open_exactly(request)
+    if request.device.type == "cpu" and not is_fake(request.group):
+        # Only trying shows whether ranks can map each other's memory. All get the same verdict.
+        with contextlib.suppress(SelectionError):
+            return _open_exactly(request._replace(wanted="shm"))
+    return _open_exactly(request._replace(wanted="torch"))
+
+
+def _open_exactly(request: _Request) -> Backend:
+    # Local steps are voted on first: a rank that fails them would be missing from `_open`.
+    try:
+        backend = _construct(request)
+    except Exception as error:
+        _vote(request, error)
+        raise
+    _vote(request, None)
+    try:
+        try:
+            backend._open()
+        except Exception as error:
+            _vote(request, backend._fail(error))
+        _vote(request, None)
+    except BaseException:
+        backend.close()
+        raise
+    return backend
+
+
+def _construct(request: _Request) -> Backend:
+    backend_class = _registry.find(request.wanted)
+    reason = backend_class.unavailable_reason(request.device)
+    if reason is not None:
+        raise SelectionError(reason)
+    return backend_class(request.group, request.device)
+
+
+def _vote(request: _Request, error: Exception | None) -> None:
+    """Raise on every rank if any of them has an `error`."""
+    problem = None
+    if error is not None:
+        problem = str(error) if isinstance(error, SelectionError) else repr(error)
+    problems = _by_global_rank(request.group, meet(request.group, problem, "opening a backend"))
+    if problems:
+        raise SelectionError(
+            f"Cannot open the backend {_label(request.wanted)}:{list_by_rank(problems)}\n"
+            f"{_how_to_choose()}"
+        ) from error
+
+
+def _by_global_rank(group: dist.ProcessGroup, statements: list[str | None]) -> dict[int, str]:
+    pairs = zip(dist.get_process_group_ranks(group), statements, strict=True)
+    return {rank: statement for rank, statement in pairs if statement is not None}
+
+
+def _how_to_choose() -> str:
+    return (
+        f"The choices are {', '.join(_registry.choices())}. Give every rank the same one, through "
+        f"`backend=`, {' or '.join(_VARIABLES)}."
+    )

@@ -1,0 +1,158 @@
+"""The `torch` backend: torch.distributed moves the data, and a side channel keeps ranks honest."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm import _collectives
+from mfsdp_comm._backend import ALIGNMENT, Backend, Handle
+from mfsdp_comm._channel import Channel
+from mfsdp_comm._collectives import Started
+from mfsdp_comm._errors import CommunicationError, SelectionError
+from mfsdp_comm._journal import DIGEST_BYTES, Journal, first_difference
+from mfsdp_comm._operation import Operation
+from mfsdp_comm._torch_compat import is_fake, transports
+
+_WAIT_SLICE = timedelta(seconds=1)
+
+
+class TorchBackend(Backend):
+    """Collectives on the process group itself: gloo, NCCL or RCCL.
+
+    Vendor backends subclass it, and inherit its fault handling and whatever they do not
+    accelerate. An override of `_all_gather` or its like first calls `_announce(op.header)`.
+    """
+
+    name = "torch"
+    interface_version = 1
+    #: Whether ranks compare each operation before issuing it, or all of them at the next
+    #: `exchange`. None compares first on gloo, where a mismatch can abort the process, and later
+    #: on other transports, where a wait for peers' hosts would starve the device.
+    compare_before_issue: ClassVar[bool | None] = None
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self._transport = "fake" if is_fake(group) else transports(group).get(device.type)
+        self._on_gloo = self._transport == "gloo"
+        chosen = self.compare_before_issue
+        self._journal = None if (self._on_gloo if chosen is None else chosen) else Journal()
+
+    def _open(self) -> None:
+        self._channel = Channel(self.group)
+        if self._transport is None:
+            raise SelectionError(
+                f"the process group ({dist.get_backend_config(self.group)}) cannot carry "
+                f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
+            )
+
+    def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
+        padded = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.device)
+        # After allocating, so that a rank that is out of memory stops its peers here.
+        self._exchange(b"", header)
+        start = -padded.data_ptr() % ALIGNMENT
+        return padded[start : start + nbytes]
+
+    def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle:
+        return self._issue(op, _collectives.all_gather, output, shard, op, self._on_gloo)
+
+    def _reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
+        return self._issue(op, _collectives.reduce_scatter, shard, full, op, self._on_gloo)
+
+    def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
+        return self._issue(op, _collectives.all_reduce, tensor)
+
+    def _exchange(self, payload: bytes, header: bytes) -> list[bytes]:
+        try:
+            if self._journal is None:
+                return self._channel.exchange(payload, header)
+            journal, self._journal = self._journal, Journal()
+            return self._exchange_with_journal(payload, header, journal)
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _exchange_with_journal(
+        self, payload: bytes, header: bytes, journal: Journal
+    ) -> list[bytes]:
+        # Ranks may have parted before this exchange, so the journal judges its header too.
+        journal.record(header)
+        answers = self._channel.exchange(journal.digest() + payload, header, compare=False)
+        if len({answer[:DIGEST_BYTES] for answer in answers}) > 1:
+            dumps = self._channel.exchange(journal.dump(), header, compare=False)
+            raise first_difference(dict(zip(self.global_ranks, dumps, strict=True)))
+        return [answer[DIGEST_BYTES:] for answer in answers]
+
+    def _announce(self, header: bytes) -> None:
+        """Have the next operation compared between ranks, now or at the next exchange."""
+        if self._journal is None:
+            self._exchange(b"", header)
+            return
+        self._journal.record(header)
+        try:
+            self._channel.raise_if_aborted(header)
+        except CommunicationError as error:
+            self._fail(error)
+            raise
+
+    def _issue(self, op: Operation, start: Callable[..., Started], *arguments: object) -> Handle:
+        self._announce(op.header)
+        try:
+            started = start(self.group, *arguments) if any(op.counts) else Started([])
+        except BaseException as error:
+            self._fail(error)
+            raise
+        return _TorchHandle(self, started, op.header)
+
+    def _wait(self, started: Started, header: bytes) -> None:
+        self._check_usable()
+        try:
+            for work in started.works:
+                if self._on_gloo:
+                    self._wait_on_host(work, header)
+                elif work is not None:
+                    work.wait()
+            if started.finish is not None:
+                started.finish()
+        except CommunicationError as error:
+            self._fail(error)
+            raise
+        except RuntimeError as error:
+            raise self._fail(self._channel.explain(error, header)) from error
+
+    def _wait_on_host(self, work: Any, header: bytes) -> None:
+        """Wait in slices, because gloo does not wake a rank whose peer's peer has failed."""
+        while True:
+            try:
+                work.wait(_WAIT_SLICE)
+                return
+            except RuntimeError:
+                if work.is_completed():
+                    work.wait()  # Raises the work's own error, unless it finished just now.
+                    return
+            self._channel.raise_if_aborted(header)
+
+    def _notify_peers(self, reason: str | None) -> None:
+        self._channel.notify(reason)
+
+    def _close(self) -> None:
+        vars(self).pop("_channel", None)
+
+
+class _TorchHandle(Handle):
+    __slots__ = ("_backend", "_header", "_started")
+
+    def __init__(self, backend: TorchBackend, started: Started, header: bytes) -> None:
+        self._backend = backend
+        self._started: Started | None = started
+        self._header = header
+
+    def wait(self) -> None:
+        if self._started is None:
+            return
+        self._backend._wait(self._started, self._header)
+        # On a GPU the work is kept: a later wait may be for another stream.
+        if self._backend.device.type == "cpu":
+            self._started = None

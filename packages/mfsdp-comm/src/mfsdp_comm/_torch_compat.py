@@ -1,0 +1,77 @@
+"""Every private PyTorch name and version difference that this package relies on."""
+
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+# Renamed in 2.13, where the old names warn.
+all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single: Any = (
+    getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+)
+
+# Collectives that no rank can leave before every rank of the group has entered.
+_SYNCHRONIZING = frozenset(
+    {"barrier", "monitored_barrier", "all_reduce", "all_to_all", "all_to_all_single"}
+    | {"all_gather", "all_gather_into_tensor", "all_gather_single"}
+    | {"reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"}
+)
+
+
+def transports(group: dist.ProcessGroup) -> dict[str, str]:
+    """The group's transport for each device type, such as {"cpu": "gloo", "cuda": "nccl"}."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return {device_type: transport for device_type, transport in pairs}
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    return str(dist.get_backend(group)) == "fake"
+
+
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    return group not in c10d._world.pg_map
+
+
+def timeout_seconds(group: dist.ProcessGroup) -> float:
+    """The group's present timeout; frameworks shorten it after the first step."""
+    for device in group._device_types:
+        options = getattr(group._get_backend(torch.device(device)), "options", None)
+        if options is not None:
+            return float(options._timeout.total_seconds())
+    return dist.constants.default_pg_timeout.total_seconds()
+
+
+def new_side_group(group: dist.ProcessGroup) -> Any:
+    """A gloo context for the ranks of `group`, unknown to torch's registry of groups.
+
+    `dist.new_group` would need the ranks outside `group`, or upset the names of later groups.
+    """
+    store = c10d._get_process_group_store(group)
+    # Counted in the store, which can outlive this process's groups and keeps their old keys.
+    generation = store.add(f"mfsdp/generation/{group.rank()}", 1)
+    return dist.ProcessGroupGloo(
+        dist.PrefixStore(f"mfsdp/{generation}", store),
+        group.rank(),
+        group.size(),
+        timedelta(seconds=timeout_seconds(group)),
+    )
+
+
+def blocking_group(frame: FrameType) -> dist.ProcessGroup | None:
+    """The group for all of whose ranks a thread is waiting, given its innermost frame."""
+    if frame.f_globals is not vars(c10d) or frame.f_code.co_name not in _SYNCHRONIZING:
+        return None
+    arguments = frame.f_locals
+    return None if arguments.get("async_op") else arguments.get("group") or dist.group.WORLD
+
+
+def collectives_issued(group: dist.ProcessGroup) -> int:
+    """How many collectives this rank has issued on `group`; 0 if its transport does not count."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0

@@ -1,0 +1,14 @@
+"""Tools for testing distributed code, and backends, on CPU. None of them needs pytest."""
+
+from mfsdp_comm.testing._hostile import EarlyBackend, HostileBackend, LateBackend
+from mfsdp_comm.testing._pool import RankDied, RankError, RankPool, ranks
+
+__all__ = [
+    "EarlyBackend",
+    "HostileBackend",
+    "LateBackend",
+    "RankDied",
+    "RankError",
+    "RankPool",
+    "ranks",
+]
