@@ -13,7 +13,7 @@ import nox
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".nox" / "dev"
-PYTHON = ENVIRONMENT / "bin" / "python"
+BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 
@@ -25,7 +25,7 @@ nox.options.default_venv_backend = "none"
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
     prepare(session, "pytest", "pytest-timeout", "hypothesis", "transformers", "peft", "accelerate")
-    session.run("pytest", *session.posargs)
+    session.run(BIN / "pytest", *session.posargs)
 
 
 @nox.session
@@ -34,10 +34,10 @@ def lint(session: nox.Session) -> None:
     # The packages ship test helpers, so their types depend on pytest's.
     prepare(session, "ruff", "mypy", "import-linter", "pytest", "types-tqdm")
     check_that_packages_are_listed(session)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy", *(package.relative_to(ROOT) / "src" for package in PACKAGES))
-    session.run("lint-imports")
+    session.run(BIN / "ruff", "check")
+    session.run(BIN / "ruff", "format", "--check")
+    session.run(BIN / "mypy", *(package.relative_to(ROOT) / "src" for package in PACKAGES))
+    session.run(BIN / "lint-imports", "--no-logo")
 
 
 @nox.session
@@ -46,18 +46,18 @@ def demo(session: nox.Session) -> None:
     names_a_model = any(argument.partition("=")[0] == "--model" for argument in session.posargs)
     prepare(session, *(["transformers"] if names_a_model else []))
     session.chdir(session.invoked_from)  # Relative paths are the caller's.
-    session.run("python", ROOT / "examples" / "train.py", *session.posargs)
+    session.run(BIN / "python", ROOT / "examples" / "train.py", *session.posargs)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Compare mfsdp with DDP and stock FSDP2. Arguments go to `mfsdp-fsdp2 bench`."""
     prepare(session)
-    session.run("mfsdp-fsdp2", "bench", *session.posargs)
+    session.run(BIN / "mfsdp-fsdp2", "bench", *session.posargs)
 
 
 def prepare(session: nox.Session, *requirements: str) -> None:
-    """Put the shared environment on PATH, holding our packages and `requirements`."""
+    """Bring the shared environment up to date with our packages and `requirements`."""
     create_environment(session)
     # Torch goes first and alone, so that nothing else gets to choose another build of it.
     install(session, "torch")
@@ -67,7 +67,8 @@ def prepare(session: nox.Session, *requirements: str) -> None:
     install(session, "--no-build-isolation", *editable, inputs=metadata)
     if requirements:
         install(session, *requirements)
-    session.env["PATH"] = os.pathsep.join([str(PYTHON.parent), os.environ["PATH"]])
+    # Tests start our commands, and torchrun, by name.
+    session.env["PATH"] = os.pathsep.join([str(BIN), os.environ["PATH"]])
 
 
 def create_environment(session: nox.Session) -> None:
@@ -87,7 +88,7 @@ def install(session: nox.Session, *arguments: str, inputs: tuple[Path, ...] = ()
         return
     # Most of torch and transformers is never imported: let Python compile the rest on first use.
     lazily = [] if sys.dont_write_bytecode else ["--no-compile"]
-    pip = [PYTHON, "-m", "pip", "install", "--constraint", CONSTRAINTS, *lazily]
+    pip = [BIN / "python", "-m", "pip", "install", "--constraint", CONSTRAINTS, *lazily]
     session.run(*pip, *arguments, silent=True)
     stamp.write_text(wanted)
 
