@@ -28,7 +28,7 @@ def plan_even_lanes(
     items: Sequence[Item], world_size: int, max_lanes: int
 ) -> list[tuple[Lane, dict[int, int]]]:
     """Return at most `max_lanes` lanes, each with the offsets of its items."""
-    items = sorted(items, key=lambda item: -item.numel)
+    items = sorted(items, key=lambda item: (-item.numel, -item.step))
     allowance = _BASE_EFFORT + _EFFORT_PER_TENSOR * len(items)
     single = smallest_lane(items, world_size, Effort(allowance))
     assert single is not None

@@ -23,6 +23,8 @@ def round_up(value: int, multiple: int = ALIGNMENT) -> int:
 
 def as_int(value: Any, what: str, minimum: int) -> int:
     """Return `value` as an int. NumPy's integers pass; floats and bools do not."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {reprlib.repr(value)}.")
     number = operator.index(value)

@@ -67,6 +67,12 @@ def lane_from_boundaries(boundaries: Sequence[int]) -> Lane:
     return Lane(len(boundaries) - 1, boundaries[-1], tuple(boundaries))
 
 
+def shard_sizes(lane: Lane) -> list[int]:
+    if lane._boundaries is None:
+        return [lane.boundary(1)] * lane.world_size
+    return [stop - start for start, stop in pairwise(lane._boundaries)]
+
+
 def rank_at(lane: Lane, element: int) -> int:
     """The rank whose shard holds `element`, which must be below `lane.numel`."""
     if lane._boundaries is None:

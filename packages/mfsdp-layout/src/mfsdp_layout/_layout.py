@@ -8,7 +8,7 @@ from typing import Any
 from . import _serialize
 from ._entry import Entry, check_disjoint, checked_entry
 from ._integers import as_int
-from ._lane import Lane, rank_at
+from ._lane import Lane, rank_at, shard_sizes
 from ._owners import Cost, cost_of
 from ._placement import Placement, TensorAtomic
 from ._select import repack
@@ -48,11 +48,9 @@ class GlobalLayout:
     @cached_property
     def shard_numel(self) -> int:
         """Elements per rank over all lanes, padding included; the most, if ranks differ."""
-        ranks = 1 if all(lane.is_even for lane in self.lanes) else self.world_size
-        return max(
-            sum(lane.boundary(rank + 1) - lane.boundary(rank) for lane in self.lanes)
-            for rank in range(ranks)
-        )
+        even = sum(lane.boundary(1) for lane in self.lanes if lane.is_even)
+        uneven = [shard_sizes(lane) for lane in self.lanes if not lane.is_even]
+        return even + max(map(sum, zip(*uneven, strict=True)), default=0)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of the whole tensor."""

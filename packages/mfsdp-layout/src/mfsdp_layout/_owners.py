@@ -6,7 +6,7 @@ import numbers
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ._integers import Shape, ceil_div, round_up
+from ._integers import ALIGNMENT, Shape, ceil_div, round_up
 from ._lane import Lane, lane_from_boundaries
 from ._packing import Item
 
@@ -14,6 +14,8 @@ Cost = Callable[[str, tuple[int, ...]], float]
 
 
 def as_load(value: object, what: str) -> float:
+    if type(value) is int and value >= 0:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{what} must be a number, not {value!r}.")
     load = int(value) if isinstance(value, numbers.Integral) else float(value)
@@ -47,16 +49,15 @@ def plan_owner_lane(
     owned: dict[int, list[Item]], riders: Sequence[Item], world_size: int
 ) -> tuple[Lane, dict[int, int]]:
     """Lay out each rank's whole tensors in turn. `riders` may be cut, and top up small shards."""
-    sizes = [sum(round_up(item.numel) for item in owned.get(r, ())) for r in range(world_size)]
-    level = _water_level(sizes, sum(round_up(item.numel) for item in riders))
+    level = _water_level(owned, riders, world_size)
     waiting = deque(riders)
     offsets: dict[int, int] = {}
     boundaries, cursor = [0], 0
-    rider = None
+    rider = None  # The last tensor placed, if a boundary may cut it.
     for rank in range(world_size):
         start = boundaries[-1]
         for item in owned.get(rank, ()):
-            # Past the end of the last rider: a tensor is contiguous, so it cannot skip these.
+            # A rider is contiguous, so all that is left of it comes before these.
             offsets[item.number], cursor, rider = cursor, round_up(cursor + item.numel), None
         is_last = rank == world_size - 1
         while waiting and (is_last or cursor < start + level):
@@ -64,16 +65,21 @@ def plan_owner_lane(
             offsets[rider.number], cursor = cursor, round_up(cursor + rider.numel)
         stop = cursor
         if rider is not None and not is_last and cursor > start + level:
-            offset, step = offsets[rider.number], math.lcm(rider.step, round_up(1))
+            offset, step = offsets[rider.number], math.lcm(rider.step, ALIGNMENT)
             stop = min(cursor, offset + round_up(start + level - offset, step))
         boundaries.append(stop)
     return lane_from_boundaries(boundaries), offsets
 
 
-def _water_level(sizes: Sequence[int], extra: int) -> int:
-    """The size that the smallest shards reach when `extra` elements are poured over them."""
-    total, level = extra, math.inf
-    for count, size in enumerate(sorted(sizes), start=1):
-        total += size
-        level = min(level, ceil_div(total, count))
-    return int(level)
+def _water_level(owned: dict[int, list[Item]], riders: Sequence[Item], world_size: int) -> int:
+    """The size that the smallest shards reach when the riders are poured over them."""
+    sizes = sorted((_aligned_numel(items) for items in owned.values()), reverse=True)
+    total, ranks = sum(sizes) + _aligned_numel(riders), world_size
+    for size in sizes:
+        if size * ranks > total:  # This shard stands above the level, and takes no more.
+            total, ranks = total - size, ranks - 1
+    return ceil_div(total, ranks)
+
+
+def _aligned_numel(items: Sequence[Item]) -> int:
+    return sum(round_up(item.numel) for item in items)

@@ -1,0 +1,72 @@
+"""The shapes read from a config.json are those that transformers builds from it."""
+
+import json
+
+import pytest
+from mfsdp_layout._tool.models import read_model
+
+transformers = pytest.importorskip("transformers")
+
+# No two sizes are equal, so that one cannot stand in for another.
+BASE = {
+    "vocab_size": 300,
+    "hidden_size": 384,
+    "intermediate_size": 80,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+}
+CHANGED = {
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "attention_bias": True,
+    "mlp_bias": True,
+    "qkv_bias": False,
+    "decoder_sparse_step": 2,
+    "mlp_only_layers": [3],
+}
+EXPERTS = {"num_experts": 6, "moe_intermediate_size": 56}
+FAMILIES = {
+    "llama": {},
+    "mistral": {},
+    "mixtral": {"num_local_experts": 6},
+    "qwen2": {},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 72},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS,
+    "gemma": {},
+    "gemma2": {},
+    "gemma3_text": {},
+}
+VISION = {"hidden_size": 48, "intermediate_size": 88, "num_hidden_layers": 2, "patch_size": 14}
+CONFIGS = {
+    f"{family}-{label}": {"model_type": family, **BASE, **extra, **changes}
+    for family, extra in FAMILIES.items()
+    for label, changes in {
+        "defaults": {},
+        "changed": {**CHANGED, "tie_word_embeddings": not family.startswith("gemma")},
+    }.items()
+} | {
+    "gemma3-defaults": {"model_type": "gemma3", "text_config": {}},
+    "gemma3-changed": {
+        "model_type": "gemma3",
+        "tie_word_embeddings": False,
+        "text_config": {**BASE, **CHANGED},
+        "vision_config": {**VISION, "image_size": 896, "vision_use_head": False},
+    },
+}
+
+
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+def test_shapes_match_transformers(config, tmp_path):
+    import torch
+
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
+    expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+    assert read_model(tmp_path).shapes == expected
+    model.config.save_pretrained(tmp_path)
+    assert read_model(tmp_path).shapes == expected
