@@ -70,3 +70,15 @@ def test_shapes_match_transformers(config, tmp_path):
     assert read_model(tmp_path).shapes == expected
     model.config.save_pretrained(tmp_path)
     assert read_model(tmp_path).shapes == expected
+
+
+@pytest.mark.parametrize("shard_size, files", [("1GB", 1), ("200KB", 2)])
+def test_checkpoints_that_transformers_saves_are_read(shard_size, files, tmp_path):
+    sizes = BASE | {"hidden_size": 64, "tie_word_embeddings": True}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+
+    assert len(list(tmp_path.glob("*.safetensors"))) >= files
+    assert read_model(tmp_path).shapes == {
+        name: tuple(parameter.shape) for name, parameter in model.named_parameters()
+    }
