@@ -6,8 +6,10 @@ that byte. A wait can then watch all peers at once, and name the one that fails 
 """
 
 import contextlib
+import os
 import struct
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +28,12 @@ _FRAME_TAG, _OVERFLOW_TAG, _NOTICE_TAG, _PROBE_TAG = range(4)
 _SPIN_SECONDS = 0.0002
 # A peer may leave just after an operation that is about to finish here as well.
 _GRACE_SECONDS = 1.0
+
+# A forked child, such as a data loader's worker, must never destroy its copy of a gloo context:
+# that joins threads which it does not have. So it holds every channel for good.
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_inherited: "list[Channel]" = []
+os.register_at_fork(after_in_child=lambda: _inherited.extend(_channels))
 
 
 class _Incoming:
@@ -67,6 +75,7 @@ class Channel:
         # Dropping a send loses it, so each is held until it is known to have left.
         self._sends: list[Any] = []
         self._notified = False
+        _channels.add(self)
 
     def exchange(self, payload: bytes, header: bytes, *, compare: bool = True) -> list[bytes]:
         """Every rank's payload. With `compare`, all ranks must give the same header."""

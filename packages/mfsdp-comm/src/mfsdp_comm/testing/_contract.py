@@ -1,0 +1,292 @@
+"""What every backend must do. Expected values are computed locally, never communicated."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm._backend import ALIGNMENT, Backend
+from mfsdp_comm._errors import CommunicationError
+from mfsdp_comm._selection import open_backend
+
+_HEAP_BYTES = 64 << 20  # More than any one check allocates.
+_PERIOD = 1009  # Of test data. A prime, so that a misplaced piece does not land on its like.
+
+_checks: dict[str, Callable[[Backend], None]] = {}
+
+
+def check_contract(
+    backend: str | type[Backend],
+    check: str | None = None,
+    *,
+    group: dist.ProcessGroup | None = None,
+    device: torch.device | str | None = None,
+) -> None:
+    """Run one of `CONTRACT_CHECKS`, or all, each on a newly opened `backend`. Collective."""
+    if check is not None and check not in _checks:
+        raise ValueError(f"Unknown check {check!r}. The checks are {', '.join(_checks)}.")
+    for name in _checks if check is None else [check]:
+        with open_backend(backend, group, device=device) as opened:
+            opened.reserve([_HEAP_BYTES])
+            _checks[name](opened)
+
+
+def _check(function: Callable[[Backend], None]) -> Callable[[Backend], None]:
+    _checks[function.__name__.lstrip("_")] = function
+    return function
+
+
+def _require(holds: bool, promise: str) -> None:
+    if not holds:
+        raise AssertionError(f"Broken promise: {promise}")
+
+
+def _require_equal(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(actual.cpu(), expected):  # The slower comparison explains the difference.
+        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def _raises(kind: type[Exception], *phrases: str) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        for phrase in phrases:
+            _require(phrase in str(error), f"the error says {phrase!r}; it says {str(error)!r}")
+    else:
+        _require(False, f"{kind.__name__} is raised")
+
+
+def _values(rank: int, numel: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
+    """Small integers, so that sums are exact in every dtype and in any order."""
+    generator = torch.Generator().manual_seed(1000 * seed + rank)
+    values = torch.randint(0, 2 if dtype is torch.bool else 16, (_PERIOD,), generator=generator)
+    values = (values * (1 + 2j) if dtype.is_complex else values).to(dtype)
+    return values.repeat(numel // _PERIOD + 1)[:numel]
+
+
+def _buffer(backend: Backend, numel: int, dtype: torch.dtype, own: bool) -> torch.Tensor:
+    """A view at some offset into the backend's `own` memory, or an ordinary tensor."""
+    if not own:
+        return torch.empty(numel, dtype=dtype, device=backend.device)
+    return backend.allocate(ALIGNMENT + numel * dtype.itemsize, torch.uint8)[ALIGNMENT:].view(dtype)
+
+
+class _Case:
+    """One collective, with its inputs filled in and its right result."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        kind: str,
+        counts: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        own: bool = True,
+        in_place: bool = True,
+    ) -> None:
+        self._backend, self._kind, self._counts = backend, kind, counts
+        start = sum(counts[: backend.rank])
+        self._mine = slice(start, start + counts[backend.rank])
+        self.whole = _buffer(backend, sum(counts), dtype, own)
+        self.shard = self.whole[self._mine] if in_place else self.whole[self._mine].clone()
+
+    def start(self, seed: int = 0, tag: str = "") -> "_Case":
+        backend, whole, shard = self._backend, self.whole, self.shard
+        counts = None if len(set(self._counts)) == 1 else self._counts
+        inputs = [_values(r, len(whole), whole.dtype, seed) for r in range(backend.world_size)]
+        if self._kind == "all_gather":
+            parts = [x.split(list(self._counts))[rank] for rank, x in enumerate(inputs)]
+            shard.copy_(parts[backend.rank])
+            self._result, self._expected = whole, torch.cat(parts)
+            self.handle = backend.all_gather(whole, shard, counts=counts, tag=tag)
+            return self
+        whole.copy_(inputs[backend.rank])
+        total = sum(inputs[1:], inputs[0])
+        if self._kind == "reduce_scatter":
+            self._result, self._expected = shard, total[self._mine]
+            self.handle = backend.reduce_scatter(shard, whole, counts=counts, tag=tag)
+        else:
+            self._result, self._expected = whole, total
+            self.handle = backend.all_reduce(whole, tag=tag)
+        return self
+
+    def verify(self) -> None:
+        _require_equal(self._result, self._expected)
+
+    def finish(self) -> None:
+        self.handle.wait()
+        self.verify()
+
+
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce")
+
+
+def _run_everywhere(backend: Backend, counts: Sequence[int]) -> None:
+    for kind in _KINDS:
+        for own in (True, False):
+            for in_place in (True, False):
+                _Case(backend, kind, counts, own=own, in_place=in_place).start().finish()
+
+
+@_check
+def _equal_counts(backend: Backend) -> None:
+    for count in (0, 1, 48):
+        _run_everywhere(backend, [count] * backend.world_size)
+
+
+@_check
+def _unequal_counts(backend: Backend) -> None:
+    ranks = range(backend.world_size)
+    _run_everywhere(backend, [5 * rank for rank in ranks])
+    _run_everywhere(backend, [3 if rank == 0 else 0 for rank in ranks])
+
+
+@_check
+def _large_buffers(backend: Backend) -> None:
+    counts = [550_003 + 7 * rank for rank in range(backend.world_size)]
+    for kind in _KINDS:
+        for own in (True, False):
+            _Case(backend, kind, counts, own=own).start().finish()
+
+
+@_check
+def _dtypes(backend: Backend) -> None:
+    counts = [7] * backend.world_size
+    for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex64):
+        _Case(backend, "all_gather", counts, dtype).start().finish()
+    for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.complex64):
+        _Case(backend, "reduce_scatter", counts, dtype).start().finish()
+        _Case(backend, "all_reduce", counts, dtype).start().finish()
+
+
+@_check
+def _shapes_and_parameters(backend: Backend) -> None:
+    size, device = backend.world_size, backend.device
+    scalar = torch.nn.Parameter(torch.tensor(backend.rank + 1.0, device=device))
+    backend.all_reduce(scalar).wait()
+    _require_equal(scalar.detach(), torch.tensor(size * (size + 1) / 2))
+    stacked = torch.empty(size, 2, 3, device=device)
+    backend.all_gather(stacked, torch.full((2, 3), float(backend.rank), device=device)).wait()
+    _require_equal(stacked, torch.arange(float(size)).view(-1, 1, 1).expand(size, 2, 3))
+
+
+@_check
+def _ranks_may_use_different_memory(backend: Backend) -> None:
+    numel = 4 * backend.world_size
+    pool = backend.allocate(numel * (backend.world_size + 1), torch.float32)
+    shifted = pool[numel * backend.rank :][:numel]
+    for tensor in (shifted, pool[:numel] if backend.rank else shifted.clone()):
+        backend.all_reduce(tensor.fill_(2)).wait()
+        _require_equal(tensor, torch.full((numel,), 2.0 * backend.world_size))
+
+
+@_check
+def _all_reduce_gives_identical_bits(backend: Backend) -> None:
+    for dtype in (torch.float32, torch.bfloat16):
+        for own in (True, False):
+            tensor = _buffer(backend, 101, dtype, own)
+            tensor.copy_(torch.randn(101, generator=torch.Generator().manual_seed(backend.rank)))
+            backend.all_reduce(tensor).wait()
+            bits = bytes(tensor.view(torch.uint8).tolist())
+            _require(set(backend.exchange(bits)) == {bits}, "all ranks get the same sums")
+
+
+@_check
+def _waits_in_any_order(backend: Backend) -> None:
+    counts = [16] * backend.world_size
+    cases = [_Case(backend, kind, counts, own=own) for kind in _KINDS for own in (True, False)]
+    for seed, case in enumerate(cases):
+        case.start(seed)
+    for case in cases[::-1] if backend.rank % 2 else cases:
+        case.finish()
+    for case in cases:
+        case.finish()  # A second wait changes nothing.
+
+
+@_check
+def _buffers_are_reusable_after_wait(backend: Backend) -> None:
+    for kind in _KINDS:
+        case = _Case(backend, kind, [256] * backend.world_size)
+        for seed in range(10):
+            case.start(seed).handle.wait_readable()
+            case.verify()
+            case.handle.wait()
+            backend.discard(case.whole)
+            case.whole.fill_(-1)
+
+
+@_check
+def _exchange(backend: Backend) -> None:
+    in_flight = _Case(backend, "all_gather", [4] * backend.world_size).start()
+    for step in (0, 1, 511, 512, 513, 1_200_000):
+        payloads = [(b"%d\0" % rank * step)[: rank * step] for rank in range(backend.world_size)]
+        _require(backend.exchange(payloads[backend.rank]) == payloads, "payloads arrive by rank")
+    in_flight.finish()
+
+
+@_check
+def _life_cycle(backend: Backend) -> None:
+    sizes = ((0, torch.float32), (3, torch.uint8), (1001, torch.bfloat16), (5, torch.int64))
+    tensors = [backend.allocate(numel, dtype).fill_(numel) for numel, dtype in sizes]
+    backend.register()
+    backend.register()
+    backend.step_finished()
+    _require(backend.registered, "register() sets `registered`")
+    backend.exchange(b"")
+    backend.close()
+    backend.close()
+    for tensor, (numel, dtype) in zip(tensors, sizes, strict=True):
+        _require(tensor.device == backend.device, "memory is on the backend's device")
+        _require(tensor.data_ptr() % ALIGNMENT == 0, f"memory is {ALIGNMENT}-byte aligned")
+        _require_equal(tensor, torch.full((numel,), numel, dtype=dtype))
+    with _raises(CommunicationError, "closed"):
+        backend.all_reduce(tensors[-1])
+
+
+@_check
+def _bad_arguments_raise_and_do_no_harm(backend: Backend) -> None:
+    size = backend.world_size
+    whole = torch.zeros(4 * size, device=backend.device)
+    shard = whole[:4].clone()
+    with _raises(ValueError, "3 elements"):
+        backend.all_gather(whole, shard[:3])
+    with _raises(TypeError, "float64"):
+        backend.reduce_scatter(shard.double(), whole)
+    with _raises(ValueError, "counts"):
+        backend.all_gather(whole, shard, counts=[4] * size + [0])
+    with _raises(ValueError, "contiguous"):
+        backend.all_reduce(whole[::2])
+    with _raises(TypeError, "bool"):
+        backend.all_reduce(whole.bool())
+    with _raises(ValueError, "-1"):
+        backend.allocate(-1, torch.uint8)
+    _Case(backend, "all_reduce", [4] * size).start().finish()
+
+
+@_check
+def _mismatch_is_named_on_every_rank(backend: Backend) -> None:
+    if backend.world_size == 1:
+        return
+    case = _Case(backend, "all_gather", [4] * backend.world_size)
+    last = backend.global_ranks[-1]
+    with _raises(CommunicationError, "'first'", "'second'", f"rank {last}"):
+        case.start(tag="'second'" if backend.rank == backend.world_size - 1 else "'first'")
+        case.handle.wait()
+        backend.exchange(b"")
+    with _raises(CommunicationError, "'second'"):
+        backend.exchange(b"")
+
+
+@_check
+def _abort_reaches_every_rank(backend: Backend) -> None:
+    if backend.rank == 0:
+        backend.abort("the loss is NaN")
+    with _raises(CommunicationError, "the loss is NaN"):
+        backend.exchange(b"")
+    _require(not backend.usable, "an error leaves the backend broken")
+
+
+#: The names that `check_contract` accepts, for parametrizing tests.
+CONTRACT_CHECKS = tuple(_checks)
