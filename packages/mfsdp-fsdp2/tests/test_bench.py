@@ -4,7 +4,6 @@ import json
 import math
 import multiprocessing
 import os
-import sys
 from functools import partial
 
 import click
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from click.testing import CliRunner
 from mfsdp_fsdp2._bench.engines import ENGINES, Engine, build_ddp
 from mfsdp_fsdp2._bench.measure import Measurement
+from mfsdp_fsdp2._bench.memory import IS_MEASURABLE
 from mfsdp_fsdp2._bench.report import compare, format_table
 from mfsdp_fsdp2._bench.workloads import WORKLOADS
 from mfsdp_fsdp2._cli import main
@@ -49,9 +49,14 @@ def build_with_one_frozen_matrix(workload, backend):
     return trainer
 
 
-def build_with_private_ballast(workload, backend):
+def build_with_passing_ballast(workload, backend):
+    """Each rank holds 100 MiB of its own for an instant of each step."""
+
+    def hold(*_):
+        torch.ones(100 * MIB, dtype=torch.uint8)
+
     trainer = build_ddp(workload, backend)
-    trainer.model.ballast = torch.ones(100 * MIB, dtype=torch.uint8)
+    trainer.optimizer.register_step_post_hook(hold)
     return trainer
 
 
@@ -75,7 +80,7 @@ def test_every_engine_trains_the_same_model_on_the_same_data():
     backends = {name: row["backend"] for name, row in rows.items()}
     assert backends == {"floor": None, "ddp": "gloo", "fsdp2": "gloo", "mfsdp": "torch"}
     expected = rows["ddp"]["losses"]
-    assert len(expected) == 5
+    assert len(expected) == 3
     assert expected[-1] < expected[0]
     assert rows["floor"]["losses"] == pytest.approx(expected[:1])
     assert rows["fsdp2"]["losses"] == pytest.approx(expected)
@@ -91,9 +96,9 @@ def test_losses_that_disagree_fail_the_run(add_engine):
     assert "at step 2, but ddp has" in result.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux reports proportional set sizes")
+@pytest.mark.skipif(not IS_MEASURABLE, reason="Only Linux reports proportional set sizes")
 def test_memory_counts_shared_pages_once_and_each_engine_apart(add_engine, tmp_path):
-    private = add_engine("private", build_with_private_ballast)
+    private = add_engine("private", build_with_passing_ballast)
     shared = add_engine("shared", partial(build_with_shared_ballast, str(tmp_path / "ballast")))
 
     rows = rows_of(bench("--json", "--engine=ddp", private, shared))

@@ -30,7 +30,7 @@ from .workloads import WORKLOADS
 )
 @click.option("--backend", metavar="NAME", help="Backend for mfsdp, as in fully_shard.")
 @click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
-@click.option("--steps", type=click.IntRange(min=2), default=9, help="Timed steps per engine.")
+@click.option("--steps", type=click.IntRange(min=2), help="Steps to time, instead of 3 to 9.")
 @click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
 @click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")
@@ -39,7 +39,7 @@ def bench(
     engine_names: tuple[str, ...],
     backend: str | None,
     ranks: int,
-    steps: int,
+    steps: int | None,
     layers: int | None,
     as_json: bool,
     with_trace: bool,
@@ -52,12 +52,13 @@ def bench(
     engines = choose_engines(engine_names, backend)
     machine = describe_machine()
     if not as_json:
-        click.echo(f"{machine}; {ranks} ranks of one thread; medians of {steps} steps")
+        click.echo(f"{machine}; {ranks} ranks of one thread")
     comparisons = []
     for name in dict.fromkeys(workload_names or WORKLOADS):
-        workload = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
+        usual = WORKLOADS[name]
+        workload = replace(usual, layers=layers or usual.layers, steps=steps or usual.steps)
         try:
-            measurements = measure([Job(each, workload, backend, ranks) for each in engines], steps)
+            measurements = measure([Job(each, workload, backend, ranks) for each in engines])
         except RankError as error:
             trace = f"\n{error.trace}" if with_trace else ""
             raise click.ClickException(f"{error}{trace}") from error

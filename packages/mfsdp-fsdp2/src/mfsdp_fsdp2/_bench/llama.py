@@ -64,8 +64,8 @@ class Block(nn.Module):
     def forward(self, hidden: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
         hidden = hidden + self.output(self.attend(self.attention_norm(hidden), rotation))
         normed = self.ffn_norm(hidden)
-        update: torch.Tensor = self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return hidden + update
+        hidden = hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        return hidden
 
     def attend(self, normed: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
         heads = (-1, HEAD_SIZE)

@@ -6,53 +6,60 @@ from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
+from . import memory
 from .engines import Engine
 from .rank import Job, Rank
-from .team import CAN_WEIGH, Team, start_team
-
-# The first step creates optimizer state, and DDP rebuilds its buckets in the second.
-WARM_UP_STEPS = 2
+from .team import Team, start_team
 
 
 @dataclass
 class Measurement:
     engine: Engine
-    backend: str | None
+    backend: str | None = None
     peak_bytes: int | None = None  # Over all ranks, less start-up.
     seconds: list[float] = field(default_factory=list)  # The slowest rank's, per timed step.
     losses: list[float] = field(default_factory=list)  # The mean over ranks, for every step.
 
 
-def measure(jobs: list[Job], timed_steps: int) -> list[Measurement]:
-    """Time each job's steps, and weigh its ranks during untimed steps before and after them."""
-    # The last step is weighed because a heap can keep growing long after the warm-up.
-    schedule = [False] * WARM_UP_STEPS + [True] * timed_steps + [False]
+def measure(jobs: list[Job]) -> list[Measurement]:
+    """Run jobs that share a workload. The first step creates optimizer state, and is not timed."""
+    workload = jobs[0].workload
     with ExitStack() as cleanup:
         teams = [cleanup.enter_context(start_team(job)) for job in jobs]
-        # Teams share pages with one another, so each one's share settles only now.
-        start_up_bytes = [team.resident_bytes() for team in teams]
-        measurements = [build(team) for team in teams]
-        for timed in tqdm(schedule, jobs[0].workload.name, unit="round", leave=False, disable=None):
-            for team, measurement in zip(teams, measurements, strict=True):
-                take_step(team, measurement, timed)
-    for team, measurement, start_up in zip(teams, measurements, start_up_bytes, strict=True):
-        if is_weighed(team):
-            measurement.peak_bytes = team.peak_bytes - start_up
-    return measurements
+        # Teams share pages with one another, so start-up memory settles only once all are up.
+        recorders = [Recorder(team) for team in teams]
+        for recorder in recorders:
+            recorder.build()
+        for step in tqdm(range(1 + workload.steps), workload.name, leave=False, disable=None):
+            for recorder in recorders:
+                recorder.step(timed=step > 0)
+    return [recorder.measurement for recorder in recorders]
 
 
-def build(team: Team) -> Measurement:
-    backend, *_ = team.ask(Rank.build, weigh=is_weighed(team))
-    return Measurement(team.job.engine, backend)
+class Recorder:
+    """Drives one team, and fills in its measurement."""
 
+    def __init__(self, team: Team) -> None:
+        self.measurement = Measurement(team.job.engine)
+        self._team = team
+        self._start_up_bytes: int | None = None
+        if memory.IS_MEASURABLE and team.job.engine.trains:
+            memory.take_peak_bytes(team.pids)  # Forget the peak of starting.
+            self._start_up_bytes = memory.take_peak_bytes(team.pids)
 
-def take_step(team: Team, measurement: Measurement, timed: bool) -> None:
-    steps = team.ask(Rank.step, weigh=is_weighed(team) and not timed)
-    if timed:
-        measurement.seconds.append(max(step.seconds for step in steps))
-    if team.job.engine.trains or not measurement.losses:
-        measurement.losses.append(statistics.fmean(step.loss for step in steps))
+    def build(self) -> None:
+        self.measurement.backend = self._team.ask(Rank.build)[0]
+        self._weigh()
 
+    def step(self, *, timed: bool) -> None:
+        steps = self._team.ask(Rank.step)
+        self._weigh()
+        if timed:
+            self.measurement.seconds.append(max(step.seconds for step in steps))
+        if self.measurement.engine.trains or not self.measurement.losses:
+            self.measurement.losses.append(statistics.fmean(step.loss for step in steps))
 
-def is_weighed(team: Team) -> bool:
-    return CAN_WEIGH and team.job.engine.trains
+    def _weigh(self) -> None:
+        if self._start_up_bytes is not None:
+            peak = memory.take_peak_bytes(self._team.pids) - self._start_up_bytes
+            self.measurement.peak_bytes = max(peak, self.measurement.peak_bytes or 0)

@@ -17,7 +17,7 @@ from .engines import Engine, Trainer
 from .workloads import Workload
 
 TIME_LIMIT = timedelta(minutes=5)
-REHEARSAL = Workload("rehearsal", hidden=64, ffn=64, layers=2, vocabulary=64, tokens=16)
+REHEARSAL = Workload("rehearsal", hidden=64, ffn=64, layers=2, vocabulary=64, tokens=16, steps=0)
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,12 @@ class Rank:
         """Join the group, then train a toy so that loading code counts as start-up memory."""
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         torch.set_num_threads(1)
-        store = dist.FileStore(self._store_path, self._job.ranks)
         dist.init_process_group(
-            "gloo", store=store, rank=self._rank, world_size=self._job.ranks, timeout=TIME_LIMIT
+            "gloo",
+            init_method=f"file://{self._store_path}",
+            rank=self._rank,
+            world_size=self._job.ranks,
+            timeout=TIME_LIMIT,
         )
         self._job.engine.build(REHEARSAL, self._job.backend).step(REHEARSAL.batch(0, self._rank))
         gc.collect()

@@ -1,4 +1,4 @@
-"""The parent's side of one engine's ranks: starting them, driving them, weighing them.
+"""The parent's side of one engine's ranks: starting them, and sending them requests.
 
 Every engine gets fresh processes for every workload, so none inherits another's heap. They are
 forked from a server that has already imported torch, which makes that cheap.
@@ -14,9 +14,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .rank import Failure, Job, Rank, serve
-
-SAMPLING_SECONDS = 0.01
-CAN_WEIGH = Path("/proc/self/smaps_rollup").exists()
 
 Answer = TypeVar("Answer")
 
@@ -34,25 +31,19 @@ class Team:
 
     def __init__(self, job: Job, processes: list[BaseProcess], pipes: list[Connection]) -> None:
         self.job = job
-        self.peak_bytes = 0
+        self.pids = [process.pid for process in processes if process.pid]
         self._processes = processes
         self._pipes = pipes
 
-    def ask(self, request: Callable[[Rank], Answer], *, weigh: bool = False) -> list[Answer]:
-        """Run `request` on every rank. Weighing updates `peak_bytes`, and slows the ranks."""
+    def ask(self, request: Callable[[Rank], Answer]) -> list[Answer]:
+        """Run `request` on every rank, and return the answers by rank."""
         for pipe in self._pipes:
             with suppress(ConnectionError):  # Receiving will report the dead rank.
                 pipe.send(request)
         answers: dict[int, Answer] = {}
         while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in answers]:
-            answers |= self._receive(wait(waiting, SAMPLING_SECONDS if weigh else None))
-            if weigh:
-                self.peak_bytes = max(self.peak_bytes, self.resident_bytes())
+            answers |= self._receive(wait(waiting))
         return [answers[rank] for rank in sorted(answers)]
-
-    def resident_bytes(self) -> int:
-        """Sum the ranks' proportional set sizes, in which a shared page counts once."""
-        return sum(proportional_set_size(process.pid) for process in self._processes)
 
     def _receive(self, ready: Container[object]) -> dict[int, Any]:
         """Read the ready pipes. A death is reported before the errors that it causes in peers."""
@@ -93,12 +84,3 @@ def start_team(job: Job) -> Iterator[Team]:
         team = Team(job, processes, pipes)
         team.ask(Rank.start)
         yield team
-
-
-def proportional_set_size(pid: int | None) -> int:
-    """Return a process's PSS in bytes: 0 off Linux, or once it has died."""
-    try:
-        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return 0
-    return 1024 * sum(int(line.split()[1]) for line in rollup.splitlines() if line[:4] == "Pss:")
