@@ -99,8 +99,10 @@ class TorchBackend(Backend):
 
     def _issue(self, op: Operation, start: Callable[..., Started], *arguments: object) -> Handle:
         self._announce(op.header)
+        # The fake process group, whose results mean nothing, refuses unequal counts.
+        idle = not any(op.counts) or (self._transport == "fake" and not op.even)
         try:
-            started = start(self.group, *arguments) if any(op.counts) else Started([])
+            started = Started([]) if idle else start(self.group, *arguments)
         except BaseException as error:
             self._fail(error)
             raise

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 # Renamed in 2.13, where the old names warn.
@@ -54,7 +55,7 @@ def new_side_group(group: dist.ProcessGroup) -> Any:
     # Counted in the store, which can outlive this process's groups and keeps their old keys.
     generation = store.add(f"mfsdp/generation/{group.rank()}", 1)
     return dist.ProcessGroupGloo(
-        dist.PrefixStore(f"mfsdp/{generation}", store),
+        PrefixStore(f"mfsdp/{generation}", store),
         group.rank(),
         group.size(),
         timedelta(seconds=timeout_seconds(group)),
@@ -72,6 +73,6 @@ def blocking_group(frame: FrameType) -> dist.ProcessGroup | None:
 def collectives_issued(group: dist.ProcessGroup) -> int:
     """How many collectives this rank has issued on `group`; 0 if its transport does not count."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
     except RuntimeError:
         return 0

@@ -58,7 +58,7 @@ def offer(nbytes: int) -> Iterator[str]:
         os.close(descriptor)
 
 
-def _map(ticket: str, nbytes: int) -> torch.UntypedStorage:
+def _map(ticket: str, nbytes: int) -> torch.Tensor:
     name, path = ticket.split()
     # On another host or in another container the path is a stranger's file: look before opening.
     if os.readlink(path) != f"/memfd:{name} (deleted)":
@@ -66,10 +66,8 @@ def _map(ticket: str, nbytes: int) -> torch.UntypedStorage:
     descriptor = os.open(path, os.O_RDWR)
     try:
         # Unlike Python's mmap, torch's mapping holds no descriptor.
-        mapping: torch.UntypedStorage = torch.UntypedStorage.from_file(
-            f"/proc/self/fd/{descriptor}", shared=True, nbytes=nbytes
-        )
-        return mapping
+        path = f"/proc/self/fd/{descriptor}"
+        return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
     finally:
         os.close(descriptor)
 
@@ -89,7 +87,7 @@ class Segment:
         return _tensor_over(self._window(self.own), nbytes, torch.uint8)
 
     def all_parts(self) -> memoryview:
-        return memoryview(self._window(self.base)).cast("B")[: self._mapping.nbytes()]
+        return memoryview(self._window(self.base)).cast("B")[: self._mapping.nbytes]
 
     def _window(self, address: int) -> "ctypes.Array[ctypes.c_ubyte]":
         window = _AddressSpace.from_address(address)

@@ -86,7 +86,7 @@ def _exit_with_parent() -> None:
 def _join(store_file: Path, rank: int, world_size: int, group_timeout: float | None) -> None:
     os.environ.update(_OWN_ENVIRONMENT)
     torch.set_num_threads(1)
-    store = dist.FileStore(str(store_file), world_size)
+    store = dist.FileStore(str(store_file), world_size)  # type: ignore[attr-defined]
     timeout = None if group_timeout is None else timedelta(seconds=group_timeout)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
 

@@ -1,0 +1,80 @@
+"""What shm promises beyond the contract."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from mfsdp_comm import open_backend
+from mfsdp_comm.testing import ranks
+
+
+def issue_hundreds_before_the_peer_issues_any():
+    with open_backend("shm") as backend:
+        tensors = backend.allocate(400, torch.int64).copy_(torch.arange(400))
+        if backend.rank == 1:
+            dist.barrier()
+        handles = [backend.all_reduce(tensor) for tensor in tensors]
+        if backend.rank == 0:
+            dist.barrier()
+        random.Random(backend.rank).shuffle(handles)
+        for handle in handles:
+            handle.wait()
+        return tensors.tolist()
+
+
+def test_issuing_never_blocks():
+    assert ranks(2).run(issue_hundreds_before_the_peer_issues_any) == [list(range(0, 800, 2))] * 2
+
+
+def read_before_the_peer_waits():
+    with open_backend("shm") as backend:
+        output = backend.allocate(2, torch.int64)
+        handle = backend.all_gather(output, torch.tensor([7 + backend.rank]))
+        if backend.rank == 0:
+            handle.wait_readable()
+        seen = output.tolist()
+        dist.barrier()
+        handle.wait()
+        return seen
+
+
+def test_wait_readable_does_not_wait_for_peers_to_read():
+    assert ranks(2).run(read_before_the_peer_waits)[0] == [7, 8]
+
+
+def wait_for_two_backends_in_opposite_orders():
+    with open_backend("shm") as first, open_backend("shm") as second:
+        tensors = [first.allocate(4, torch.float32).fill_(1), torch.full((4,), 2.0)]
+        handles = [first.all_reduce(tensors[0]), second.all_reduce(tensors[1])]
+        for handle in handles[::-1] if first.rank else handles:
+            handle.wait()
+        return [tensor[0].item() for tensor in tensors]
+
+
+def test_a_blocked_wait_serves_other_backends():
+    assert ranks(2).run(wait_for_two_backends_in_opposite_orders) == [[2.0, 4.0]] * 2
+
+
+def random_terms(rank, dtype):
+    # Whole numbers, so that float32 adds them exactly while the 16-bit types cannot.
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(-4000, 4000, (120_000,), generator=generator).to(dtype)
+
+
+def sum_random_terms(dtype):
+    with open_backend("shm") as backend:
+        terms = random_terms(backend.rank, dtype)
+        tensors = backend.allocate(len(terms), dtype).copy_(terms), terms
+        for tensor in tensors:
+            backend.all_reduce(tensor).wait()
+        return tensors
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_sums_round_once(dtype):
+    exact = sum(random_terms(rank, dtype).double() for rank in range(3)).to(dtype)
+
+    for direct, staged in ranks(3).run(sum_random_terms, dtype):
+        assert torch.equal(direct, exact)
+        assert torch.equal(staged, exact)
