@@ -1,7 +1,7 @@
 """Communication backends and distributed buffers for mfsdp."""
 
 from mfsdp_comm._backend import INTERFACE_VERSION, Backend, Handle
-from mfsdp_comm._dbuffer import DBuffer, State
+from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._operation import Operation
 from mfsdp_comm._selection import open_backend, shared_backend
@@ -9,6 +9,7 @@ from mfsdp_comm._torch_backend import TorchBackend
 
 __all__ = [
     "INTERFACE_VERSION",
+    "Axis",
     "Backend",
     "CommunicationError",
     "DBuffer",
@@ -16,6 +17,7 @@ __all__ = [
     "Operation",
     "State",
     "TorchBackend",
+    "Transition",
     "open_backend",
     "shared_backend",
 ]

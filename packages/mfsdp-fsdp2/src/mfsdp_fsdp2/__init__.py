@@ -1,0 +1,29 @@
+"""A zero-copy drop-in for PyTorch's `fully_shard`."""
+
+# These are torch's own, so that a script can take everything from one import.
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+)
+
+from ._full_parameters import full_parameters, unshard_model
+from ._fully_shard import fully_shard
+from ._module import register_fsdp_forward_method
+from ._safetensors import load_safetensors, save_safetensors
+from ._summary import summary
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPModule",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "full_parameters",
+    "fully_shard",
+    "load_safetensors",
+    "register_fsdp_forward_method",
+    "save_safetensors",
+    "summary",
+    "unshard_model",
+]

@@ -1,0 +1,237 @@
+"""A layout, its storage, and what that storage holds on each mesh axis."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from mfsdp_layout import GlobalLayout
+
+# Elements. Every lane of a 16-bit or wider dtype then starts on 256 bytes.
+_LANE_ALIGNMENT = 128
+
+
+class State(enum.Enum):
+    """What the ranks along one mesh axis hold."""
+
+    SHARDED = "sharded"  # each a different part
+    REPLICATED = "replicated"  # the same values
+    PARTIAL = "partial"  # addends of the values
+
+
+class _Waitable(Protocol):
+    def wait(self) -> None: ...
+
+    def wait_readable(self) -> None: ...
+
+
+class Axis(Protocol):
+    """The part of a backend that a DBuffer uses."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    def all_gather(
+        self, output: torch.Tensor, shard: torch.Tensor, *, counts: Sequence[int] | None, tag: str
+    ) -> _Waitable: ...
+
+    def reduce_scatter(
+        self, shard: torch.Tensor, full: torch.Tensor, *, counts: Sequence[int] | None, tag: str
+    ) -> _Waitable: ...
+
+    def all_reduce(self, tensor: torch.Tensor, *, tag: str) -> _Waitable: ...
+
+
+class Transition:
+    """A change of state in flight. `result` holds its outcome after either wait."""
+
+    def __init__(self, result: DBuffer, handles: list[_Waitable]) -> None:
+        self.result = result
+        self._handles = handles
+
+    def wait_readable(self) -> DBuffer:
+        """Wait until the result may be read; nothing may be written before `wait`."""
+        for handle in self._handles:
+            handle.wait_readable()
+        return self.result
+
+    def wait(self) -> DBuffer:
+        """Wait until the result may be read and the storage reused."""
+        for handle in self._handles:
+            handle.wait()
+        return self.result
+
+
+class DBuffer:
+    """The part of a layout's lanes that this rank holds.
+
+    `axes` are backends, outermost first. Sharded axes come first, and each one divides the
+    layout ranks left by the one before, so a layout planned for 8 ranks also serves 4 or 2 by
+    merging neighbours. Every change of state works in place: a shard is a slice of the buffer
+    that it was cut from or is gathered into.
+
+    `storage` is a flat tensor of at least `DBuffer.numel(...)` elements, or one tensor per lane.
+    """
+
+    def __init__(
+        self,
+        layout: GlobalLayout,
+        axes: Sequence[Axis],
+        states: Sequence[State],
+        storage: torch.Tensor | Sequence[torch.Tensor],
+    ) -> None:
+        self.layout = layout
+        self.axes = tuple(axes)
+        self.states = tuple(states)
+        self._ranks = _layout_ranks(layout, self.axes, self.states)
+        self._depth = self.states.count(State.SHARDED)
+        sizes = _lane_sizes(layout, self._ranks)
+        if isinstance(storage, torch.Tensor):
+            storage = _split_lanes(storage, sizes)
+        self.lanes = tuple(storage)
+        if [lane.shape for lane in self.lanes] != [(size,) for size in sizes]:
+            raise ValueError(
+                f"This rank holds flat lanes of {sizes} elements, but the storage has shapes "
+                f"{[tuple(lane.shape) for lane in self.lanes]}. Size it with DBuffer.numel()."
+            )
+
+    @staticmethod
+    def numel(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> int:
+        """The elements of flat storage that this rank needs in the given states."""
+        sizes = _lane_sizes(layout, _layout_ranks(layout, axes, states))
+        return sum(map(_aligned, sizes[:-1])) + sum(sizes[-1:])
+
+    def rows(self, name: str) -> range:
+        """The rows of a tensor that this rank holds."""
+        first = self.layout.rows(name, self._ranks.start)
+        last = self.layout.rows(name, self._ranks.stop - 1)
+        return range(first.start, last.stop)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A view of this rank's rows of a tensor. A scalar counts as one row."""
+        index, offset = self.layout.locate(name)
+        rows, row_shape = self.rows(name), self.layout.shape(name)[1:]
+        row_numel = math.prod(row_shape)
+        numel = len(rows) * row_numel
+        lane_start = self.layout.lanes[index].boundary(self._ranks.start)
+        start = offset + rows.start * row_numel - lane_start if numel else 0
+        return self.lanes[index][start : start + numel].view(len(rows), *row_shape)
+
+    @cached_property
+    def shard(self) -> DBuffer:
+        """This rank's part along the outermost axis that is not sharded yet, as a view."""
+        if self._depth == len(self.axes):
+            raise ValueError("This DBuffer is already sharded on every axis.")
+        states = self._states_with(self._depth, State.SHARDED)
+        ranks = _layout_ranks(self.layout, self.axes, states)
+        pieces = []
+        for lane, tensor in zip(self.layout.lanes, self.lanes, strict=True):
+            origin = lane.boundary(self._ranks.start)
+            start, stop = lane.boundary(ranks.start), lane.boundary(ranks.stop)
+            pieces.append(tensor[start - origin : stop - origin])
+        return DBuffer(self.layout, self.axes, states, pieces)
+
+    def copy_(self, source: DBuffer) -> None:
+        """Copy a buffer that holds the same rows, converting dtype and device."""
+        if source._ranks != self._ranks or source.layout != self.layout:
+            raise ValueError("DBuffer.copy_ needs a source with the same layout and rows.")
+        for target, lane in zip(self.lanes, source.lanes, strict=True):
+            # A copy to the host must have landed before the caller reads it.
+            target.copy_(lane, non_blocking=not target.is_cpu)
+
+    def all_gather(self, *, tag: str = "") -> Transition:
+        """Sharded to replicated: fill this buffer from every rank's `shard`."""
+        axis = self._axis_in(self._depth, State.REPLICATED, "all_gather")
+        handles = [
+            axis.all_gather(full, shard, counts=counts, tag=tag)
+            for full, shard, counts in self._collectives
+        ]
+        return Transition(self, handles)
+
+    def reduce_scatter(self, *, tag: str = "") -> Transition:
+        """Partial to sharded: leave the sum in `shard`; the rest becomes undefined."""
+        axis = self._axis_in(self._depth, State.PARTIAL, "reduce_scatter")
+        handles = [
+            axis.reduce_scatter(shard, full, counts=counts, tag=tag)
+            for full, shard, counts in self._collectives
+        ]
+        return Transition(self.shard, handles)
+
+    def all_reduce(self, *, tag: str = "") -> Transition:
+        """Partial to replicated, along the outermost partial axis."""
+        if State.PARTIAL not in self.states:
+            raise ValueError("all_reduce needs a partial axis, and this DBuffer has none.")
+        axis = self.axes[self.states.index(State.PARTIAL)]
+        handles = [axis.all_reduce(lane, tag=tag) for lane in self.lanes]
+        return Transition(self._summed, handles)
+
+    @cached_property
+    def _summed(self) -> DBuffer:
+        states = self._states_with(self.states.index(State.PARTIAL), State.REPLICATED)
+        return DBuffer(self.layout, self.axes, states, self.lanes)
+
+    @cached_property
+    def _collectives(self) -> list[tuple[torch.Tensor, torch.Tensor, list[int] | None]]:
+        """Per lane: the whole, this rank's slice of it, and every rank's count if they differ."""
+        step = len(self.shard._ranks)
+        collectives = []
+        for lane, full, shard in zip(self.layout.lanes, self.lanes, self.shard.lanes, strict=True):
+            counts = None
+            if not lane.is_even:
+                counts = [lane.boundary(r + step) - lane.boundary(r) for r in self._ranks[::step]]
+            collectives.append((full, shard, counts))
+        return collectives
+
+    def _states_with(self, index: int, state: State) -> tuple[State, ...]:
+        return (*self.states[:index], state, *self.states[index + 1 :])
+
+    def _axis_in(self, index: int, state: State, operation: str) -> Axis:
+        if self.states[index : index + 1] != (state,):
+            raise ValueError(
+                f"{operation} needs a DBuffer whose first unsharded axis is {state.value}, "
+                f"but its states are {[state.value for state in self.states]}."
+            )
+        return self.axes[index]
+
+
+def _layout_ranks(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> range:
+    """The neighbouring layout ranks whose shards this rank holds."""
+    depth = states.count(State.SHARDED)
+    if len(states) != len(axes) or State.SHARDED in states[depth:]:
+        raise ValueError(
+            f"Give one state for each of the {len(axes)} axes, sharded ones first; "
+            f"got {[state.value for state in states]}."
+        )
+    ranks = range(layout.world_size)
+    for axis in axes[:depth]:
+        share, remainder = divmod(len(ranks), axis.world_size)
+        if remainder:
+            raise ValueError(
+                f"A layout for {layout.world_size} ranks cannot be sharded over axes of sizes "
+                f"{[axis.world_size for axis in axes[:depth]]}. Plan it for their product."
+            )
+        ranks = ranks[axis.rank * share : (axis.rank + 1) * share]
+    return ranks
+
+
+def _lane_sizes(layout: GlobalLayout, ranks: range) -> list[int]:
+    return [lane.boundary(ranks.stop) - lane.boundary(ranks.start) for lane in layout.lanes]
+
+
+def _aligned(numel: int) -> int:
+    return -(-numel // _LANE_ALIGNMENT) * _LANE_ALIGNMENT
+
+
+def _split_lanes(storage: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+    lanes, start = [], 0
+    for size in sizes:
+        lanes.append(storage[start : start + size])
+        start += _aligned(size)
+    return lanes

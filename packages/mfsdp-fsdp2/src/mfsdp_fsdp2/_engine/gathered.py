@@ -1,0 +1,172 @@
+"""The parameters that modules compute with: views of whichever slot holds their weights."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import nn
+
+from .. import _torch_compat as compat
+from .._tensor import user_attributes
+from .parameter import ManagedParameter
+
+# Autograd quotes this when backward needs a weight that is not gathered (see docs/errors.md).
+RELEASED_VERSION = 1_111_111_111
+
+
+class _Released:
+    """Mixed into tensors while their storage is empty. Some kernels would crash on it."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "") not in _METADATA:
+            _refuse_read()
+        with compat.without_torch_function():
+            return function(*args, **(kwargs or {}))
+
+
+_METADATA = frozenset(
+    {"__get__", "__hash__", "size", "dim", "numel", "stride", "element_size", "untyped_storage"}
+)
+
+
+def _refuse_read() -> NoReturn:
+    raise RuntimeError(
+        "This gathered weight was read after mfsdp released it. It is valid only while its "
+        "module runs: clone() it there to keep it, or read the module's parameter again."
+    )
+
+
+class ReleasedAlias(_Released, torch.Tensor):
+    pass
+
+
+class GatheredParameter(nn.Parameter):
+    """Stands in for a sharded parameter, and shows that one's gradient and attributes."""
+
+    _sharded: torch.Tensor
+    _aliases: list[weakref.ref[torch.Tensor]]
+
+    def detach(self) -> torch.Tensor:
+        alias = torch.Tensor.detach(self)
+        if not torch.compiler.is_compiling() and not compat.is_tracing():
+            self._aliases[:] = [ref for ref in self._aliases if ref() is not None]
+            self._aliases.append(weakref.ref(alias))
+        return alias
+
+    def _overwrite(self, value: torch.Tensor) -> None:
+        if value.shape != self.shape:
+            raise ValueError(
+                f"A gathered parameter of shape {tuple(self.shape)} cannot take data of shape "
+                f"{tuple(value.shape)}. Resize it before fully_shard."
+            )
+        self.detach().copy_(value)
+
+    def _sharded_gradient(self) -> torch.Tensor | None:
+        return None if compat.is_tracing() else self._sharded.grad
+
+    def _set_sharded_gradient(self, gradient: torch.Tensor | None) -> None:
+        self._sharded.grad = gradient
+
+    # Unlike the real `.data`, this shares the version counter, so edits are noticed.
+    data = property(detach, _overwrite)  # type: ignore[assignment]
+    # zero_grad() and clipping then work between forward and backward too.
+    grad = property(_sharded_gradient, _set_sharded_gradient)  # type: ignore[assignment]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return user_attributes(vars(self)["_sharded"])[name]
+            except KeyError:
+                raise AttributeError(f"'Parameter' object has no attribute {name!r}") from None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class ReleasedParameter(_Released, GatheredParameter):
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "Parameter (gathered weight, released)"
+
+
+class GatheredWeights:
+    """A group's gathered parameters. They view a storage of their own, which moves between slots.
+
+    Autograd saves views of the weights. If those viewed a slot directly, a backward that came
+    without a gather would silently read another layer's weights. Instead the storage is emptied
+    on release, and the version counters are set to a value that autograd refuses.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[ManagedParameter],
+        memory: torch.Tensor,
+        carve: Callable[[torch.Tensor], list[torch.Tensor]],
+        on_gradient: Callable[[torch.Tensor], None],
+    ) -> None:
+        self._storage = torch.UntypedStorage(0, device=memory.device)
+        compat.repoint_storage(self._storage, memory)
+        self._flat = memory.new_empty(0).set_(self._storage)
+        self._sharded = [each.sharded for each in parameters]
+        self.pieces = carve(self._flat)
+        self.tensors = tuple(map(self._stand_in, parameters, self.pieces))
+        self._plain = [each for each in self.tensors if isinstance(each, GatheredParameter)]
+        for tensor in self.tensors:
+            if tensor.is_floating_point() or tensor.is_complex():
+                tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
+            vars(tensor)["_mfsdp_gathered"] = True
+        self._versions = compat.versions(self.tensors)
+        self._released_versions = (RELEASED_VERSION,) * len(self.tensors)
+
+    def serve(self, parameters: Sequence[ManagedParameter], dtype: torch.dtype) -> bool:
+        """Whether these still stand in for `parameters`, computing in `dtype`."""
+        return self.pieces[0].dtype == dtype and all(
+            each.sharded is sharded for each, sharded in zip(parameters, self._sharded, strict=True)
+        )
+
+    def attach(self, memory: torch.Tensor) -> None:
+        compat.repoint_storage(self._storage, memory)
+        compat.set_versions(self.tensors, self._versions)
+        self._become(GatheredParameter, torch.Tensor)
+
+    def release(self) -> None:
+        compat.set_versions(self.tensors, self._released_versions)
+        compat.repoint_storage(self._storage, None)
+        self._become(ReleasedParameter, ReleasedAlias)
+
+    def take_edits(self) -> list[int]:
+        """The indices of the parameters modified in place since the last call."""
+        before, self._versions = self._versions, compat.versions(self.tensors)
+        if before == self._versions:
+            return []
+        return [index for index, version in enumerate(self._versions) if version != before[index]]
+
+    def is_viewed_by(self, tensor: torch.Tensor) -> bool:
+        return compat.shares_storage(tensor, self._flat)
+
+    def _become(self, parameter_class: type, alias_class: type) -> None:
+        for tensor in self._plain:
+            tensor.__class__ = parameter_class
+            for ref in tensor._aliases:
+                if (alias := ref()) is not None:
+                    alias.__class__ = alias_class
+
+    @staticmethod
+    def _stand_in(parameter: ManagedParameter, piece: torch.Tensor) -> torch.Tensor:
+        piece = piece.data  # a version counter of its own
+        if parameter.model_parallel is not None:
+            stock = nn.Parameter(parameter.unsharded(piece), requires_grad=False)
+            vars(stock).update(user_attributes(parameter.sharded))
+            return stock
+        tensor = GatheredParameter(piece, requires_grad=False)
+        vars(tensor).update(_sharded=parameter.sharded, _aliases=[])
+        return tensor

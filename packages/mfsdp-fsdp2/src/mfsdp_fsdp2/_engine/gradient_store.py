@@ -1,0 +1,166 @@
+"""The reduced gradients of a group, and the `.grad` tensors that show them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+from mfsdp_comm import DBuffer
+from mfsdp_layout import GlobalLayout
+
+from .. import _torch_compat as compat
+from .._tensor import ShardedDTensor
+from .master import Shard
+from .mesh import DataParallel
+from .parameter import ManagedParameter
+from .settings import Settings
+
+
+class GradientStore:
+    """One buffer and one `.grad` tensor per parameter, reused from step to step.
+
+    They are ours to overwrite only once the user has let go: someone who keeps an old gradient
+    after zero_grad() keeps its memory too, and we move on to a new buffer.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[ManagedParameter],
+        layout: GlobalLayout,
+        mesh: DataParallel,
+        settings: Settings,
+    ) -> None:
+        self._parameters, self._layout = parameters, layout
+        self._mesh, self._settings = mesh, settings
+        self._dtype = parameters[0].sharded.dtype
+        self._shard: Shard | None = None
+        self._tensors: list[ShardedDTensor] = []
+        self._idle_references: list[tuple[int, int, int]] = []
+        self._idle_storage_users = 0
+        self._is_blank = True  # the buffer holds leftovers that count as zeros
+        self.is_withheld = False
+
+    @property
+    def nbytes(self) -> int:
+        states = self._mesh.states(self._mesh.depth)
+        return DBuffer.numel(self._layout, self._mesh.axes, states) * self._dtype.itemsize
+
+    def reopen(self) -> Sequence[int]:
+        """Get ready for more gradients. Returns the indices of those that the user cleared."""
+        everything = range(len(self._parameters))
+        if self._shard is None:
+            return everything
+        was_withheld = self._restore()
+        cleared = [index for index in everything if not self._is_shown(index)]
+        if cleared and self._is_kept_elsewhere(cleared):
+            self._move(cleared, was_withheld)
+        if len(cleared) == len(everything):
+            self._is_blank = True
+        else:
+            for index in cleared:
+                self._shard.locals[index].zero_()
+        return cleared
+
+    def add(self, reduced: DBuffer, scale: float) -> None:
+        shard = self._shard or self._allocate()
+        if shard.matches_layout:
+            pairs = zip(shard.buffer.lanes, reduced.lanes, strict=True)
+        else:
+            rows = [each.local_rows(reduced) for each in self._parameters]
+            pairs = zip(shard.locals, rows, strict=True)
+        for target, source in pairs:
+            source = source.to(target.device)
+            if not self._is_blank:
+                target.add_(source, alpha=scale)
+            elif source.dtype == target.dtype:
+                torch.mul(source, scale, out=target)
+            else:
+                target.copy_(source).mul_(scale)  # scaled in the master's precision
+        self._is_blank = False
+
+    def publish(self, used: int, complete: Callable[[], None] | None) -> None:
+        """Set `.grad` on the parameters in `used`; with `complete`, a read must call it first."""
+        if not used and self._shard is None:
+            return
+        shard = self._shard or self._allocate()
+        if used and self._is_blank:
+            shard.flat.zero_()
+            self._is_blank = False
+        shown = []
+        for index, parameter in enumerate(self._parameters):
+            tensor, current = self._tensors[index], parameter.sharded.grad
+            if used >> index & 1:
+                shown.append(parameter.sharded)
+                if current is not tensor:
+                    if current is not None:  # set by the user, or by a penalty on the weights
+                        tensor.add_(current)
+                    parameter.sharded.grad = current = tensor
+            if complete is not None and current is tensor:
+                tensor._defer(complete)
+        self.is_withheld = complete is not None
+        for sharded in shown:
+            for hook in compat.post_accumulate_hooks(sharded):
+                hook(sharded)
+
+    def _restore(self) -> bool:
+        was_withheld, self.is_withheld = self.is_withheld, False
+        if was_withheld:
+            assert self._shard is not None
+            for tensor, local in zip(self._tensors, self._shard.locals, strict=True):
+                if tensor._produce is not None:
+                    tensor._local_tensor, tensor._produce = local, None
+        return was_withheld
+
+    def _is_shown(self, index: int) -> bool:
+        assert self._shard is not None
+        tensor = self._tensors[index]
+        return (
+            self._parameters[index].sharded.grad is tensor
+            and tensor._local_tensor is self._shard.locals[index]
+        )
+
+    def _references(self, index: int) -> tuple[int, int, int]:
+        assert self._shard is not None
+        return (
+            sys.getrefcount(self._tensors[index]),
+            compat.tensor_users(self._tensors[index]),
+            sys.getrefcount(self._shard.locals[index]),
+        )
+
+    def _is_kept_elsewhere(self, cleared: list[int]) -> bool:
+        assert self._shard is not None
+        return compat.storage_users(self._shard.flat) != self._idle_storage_users or any(
+            self._references(index) != self._idle_references[index] for index in cleared
+        )
+
+    def _allocate(self) -> Shard:
+        shard = self._shard = Shard(
+            self._layout, self._parameters, self._mesh, self._dtype, self._settings
+        )
+        self._tensors = [
+            ShardedDTensor(local, each.sharding)
+            for local, each in zip(shard.locals, self._parameters, strict=True)
+        ]
+        self._idle_references = list(map(self._references, range(len(self._tensors))))
+        self._idle_storage_users = compat.storage_users(shard.flat)
+        return shard
+
+    def _move(self, cleared: list[int], was_withheld: bool) -> None:
+        """Leave the old buffer to whoever kept the cleared gradients."""
+        old_tensors, gone = self._tensors, set(cleared)
+        shard = self._allocate()
+        for index, tensor in enumerate(old_tensors):
+            if index not in gone:
+                tensor._local_tensor = shard.locals[index].copy_(tensor._local_tensor)
+                self._tensors[index] = tensor
+            elif was_withheld and self._parameters[index].sharded.grad is not tensor:
+                tensor._defer(_refuse_discarded)
+
+
+def _refuse_discarded() -> NoReturn:
+    raise RuntimeError(
+        "This gradient was cleared before it had been reduced, so its values were never "
+        "computed. Read or clone() it before zero_grad()."
+    )

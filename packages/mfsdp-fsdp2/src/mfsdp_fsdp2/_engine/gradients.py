@@ -1,0 +1,195 @@
+"""A group's gradients on their way from autograd to the sharded parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from mfsdp_comm import Axis, DBuffer, State, Transition
+from mfsdp_layout import GlobalLayout
+
+from .. import _torch_compat as compat
+from .gradient_store import GradientStore
+from .mesh import DataParallel
+from .parameter import ManagedParameter
+from .settings import Settings
+from .slots import Slot, SlotPool
+from .streams import InFlight, streams_for
+
+# Below this share of a group, trainable parameters get a layout of their own. Its shards are
+# uneven, which vendor kernels cannot accelerate, so a few frozen norms are not worth it.
+_COMPACT_BELOW = 0.9
+
+
+class Gradients:
+    """A gradient is the sum of up to three parts, each further along than the last:
+
+    - *local*: this rank's own, for the whole piece, not yet reduced;
+    - *partial*: reduce-scattered, but not yet summed over the replicas;
+    - the *store*: fully reduced, and what `.grad` shows.
+    """
+
+    label = ""
+
+    def __init__(
+        self,
+        parameters: Sequence[ManagedParameter],
+        layout: GlobalLayout,
+        mesh: DataParallel,
+        axes: Sequence[Axis],
+        settings: Settings,
+        pool: SlotPool,
+    ) -> None:
+        total = sum(math.prod(layout.shape(name)) for name in layout.names)
+        if sum(each.piece_shape.numel() for each in parameters) < _COMPACT_BELOW * total:
+            layout = layout.select([each.key for each in parameters])
+        self.parameters = parameters
+        self._layout, self._mesh, self._axes = layout, mesh, axes
+        self._settings, self._pool = settings, pool
+        self._streams = streams_for(mesh.device)
+        self._index = {each.key: index for index, each in enumerate(parameters)}
+        self._dtype = settings.reduce_dtype(parameters[0].sharded.dtype)
+        self.nbytes = DBuffer.numel(layout, axes, mesh.states(0)) * self._dtype.itemsize
+        self.store = GradientStore(parameters, layout, mesh, settings)
+        self.used = 0  # a bit for each parameter that got a gradient here in this backward
+        self.has_local = False  # on any rank
+        self._local: dict[int, torch.Tensor] = {}
+        self._partial: DBuffer | None = None
+        self._in_flight: tuple[Slot, InFlight, bool] | None = None
+
+    @property
+    def received(self) -> bool:
+        """Whether this rank holds local gradients."""
+        return bool(self._local)
+
+    @property
+    def is_incomplete(self) -> bool:
+        return self.has_local or self._partial is not None
+
+    def begin_backward(self) -> None:
+        """Forget what belongs to gradients that the user has cleared."""
+        self.used = 0
+        cleared = self.store.reopen()
+        if len(cleared) == len(self.parameters):
+            self._forget_incomplete()
+            return
+        for index in cleared:
+            self._local.pop(index, None)
+            if self._partial is not None:
+                self._partial.tensor(self.parameters[index].key).zero_()
+
+    def add(self, parameter: ManagedParameter, gradient: torch.Tensor) -> None:
+        index = self._index.get(parameter.key)
+        if index is None:  # frozen since the forward
+            return
+        gradient = parameter.piece_gradient(gradient.detach() if gradient.grad_fn else gradient)
+        self.used |= 1 << index
+        if (earlier := self._local.get(index)) is not None:
+            gradient = earlier.to(torch.promote_types(earlier.dtype, self._dtype)).add_(gradient)
+        self._local[index] = gradient
+
+    def start_reduction(self, across_replicas: bool) -> None:
+        """Copy the local gradients into a slot, zeros for the rest, and send it off."""
+        self.finish_reduction()
+        slot = self._pool.take(self.nbytes)
+        full, pieces = slot.views(self, self._carve)
+        if self._settings.reduce_hook is not None:  # it sees the padding too
+            slot.memory[: self.nbytes].zero_()
+        if len(self._local) < len(pieces):
+            for index, piece in enumerate(pieces):
+                if index not in self._local:
+                    piece.zero_()
+        if self._local:
+            compat.foreach_copy([pieces[index] for index in self._local], [*self._local.values()])
+        self._local, self.has_local = {}, False
+        if (factor := self._early_factor()) != 1:
+            for lane in full.lanes:
+                lane.div_(factor)
+        final = across_replicas or len(self._axes) == 1
+        slot.last_use = self._streams.launch("reduce", lambda: self._reduce(full, final))
+        self._in_flight = (slot, slot.last_use, final)
+
+    def finish_reduction(self, keep: bool = True) -> None:
+        if self._in_flight is None:
+            return
+        (slot, in_flight, final), self._in_flight = self._in_flight, None
+        reduced = in_flight.wait_readable()
+        if keep and final:
+            self._store(reduced, in_flight)
+        elif keep:
+            self._hold(reduced)
+        self._pool.give_back(slot)
+
+    def catch_up(self) -> None:
+        """Reduce what the settings ask for but no call did, as when a module ran only earlier."""
+        across_replicas = self._settings.all_reduce_gradients
+        waiting = self.is_incomplete if across_replicas else self.has_local
+        if waiting and self._settings.sync_gradients:
+            self.start_reduction(across_replicas)
+            self.finish_reduction()
+
+    def end_backward(self, used: int, complete: Callable[[], None]) -> None:
+        """Show gradients on the parameters in `used`. If incomplete, a read first completes them."""
+        self.store.publish(used, complete if self.is_incomplete else None)
+
+    def complete(self) -> None:
+        """Reduce every part that is still waiting. Collective."""
+        self.finish_reduction()
+        if self.store.is_withheld:
+            self.begin_backward()
+        if self.is_incomplete:
+            self.start_reduction(across_replicas=True)
+            self.finish_reduction()
+
+    def abandon(self) -> None:
+        """After a failed backward: drop everything that has not reached the store."""
+        self.finish_reduction(keep=False)
+        self.store.reopen()
+        self._forget_incomplete()
+
+    def _forget_incomplete(self) -> None:
+        self._local, self.has_local, self._partial = {}, False, None
+
+    def _carve(self, memory: torch.Tensor) -> tuple[DBuffer, list[torch.Tensor]]:
+        flat = memory[: self.nbytes].view(self._dtype)
+        full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
+        return full, [each.whole_piece(full) for each in self.parameters]
+
+    def _reduce(self, buffer: DBuffer, final: bool) -> Transition:
+        tag = f"gradients of {self.label}"
+        transition = Transition(buffer, [])
+        for axis in range(len(self._axes) if final else 1):
+            buffer = transition.wait()
+            if axis and self._partial is not None:
+                for lane, held in zip(buffer.lanes, self._partial.lanes, strict=True):
+                    lane.add_(held)
+            step = buffer.reduce_scatter if axis < self._mesh.depth else buffer.all_reduce
+            transition = step(tag=tag)
+        return transition
+
+    def _hold(self, reduced: DBuffer) -> None:
+        if self._partial is None:
+            lanes = [lane.clone() for lane in reduced.lanes]
+            self._partial = DBuffer(self._layout, self._axes, reduced.states, lanes)
+        else:
+            for held, lane in zip(self._partial.lanes, reduced.lanes, strict=True):
+                held.add_(lane)
+
+    def _store(self, reduced: DBuffer, in_flight: InFlight) -> None:
+        self._partial = None  # only now: the reduce stream was reading it
+        scale = self._early_factor() / (self._settings.divide_factor or self._mesh.size)
+        if (hook := self._settings.reduce_hook) is not None:
+            in_flight.wait()
+            for lane in reduced.lanes:
+                lane.mul_(scale)
+                self._streams.run_on(self._settings.reduce_hook_stream, partial(hook, lane))
+            scale = 1
+        self.store.add(reduced, scale)
+
+    def _early_factor(self) -> float:
+        """A sum in fp16 could overflow and a mean underflow, so half the division comes first."""
+        if self._dtype is not torch.float16:
+            return 1
+        return float(2 ** math.ceil(math.log2(self._mesh.size) / 2))

@@ -1,0 +1,74 @@
+"""Connects a unit to its modules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from .. import _torch_compat as compat
+from . import backward, forward
+from .inventory import adopt_replacements
+from .unit import UNIT, Unit
+
+OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to its unit
+
+
+class Hooks:
+    """`_pre_forward` and `_post_forward` are also what torch's register_fsdp_forward_method calls."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self._handles: list[Any] = []
+
+    def attach(self, modules: Sequence[nn.Module], managed: Sequence[nn.Module]) -> None:
+        for module in modules:
+            vars(module)[UNIT] = self.unit
+            self._handles += [
+                module.register_forward_pre_hook(self._pre_forward, prepend=True, with_kwargs=True),
+                module.register_forward_hook(self._post_forward, always_call=True),
+                module.register_load_state_dict_post_hook(self._after_load),
+            ]
+        for module in managed:
+            vars(module)[OWNER] = self
+            compat.mark_managed(module, True)
+            if compat.parameter_table(module):
+                self._handles += [
+                    module.register_state_dict_pre_hook(self._show_shards),
+                    compat.before_load_state_dict(module, self._show_shards),
+                ]
+
+    def detach(self, managed: Sequence[nn.Module]) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for module in managed:
+            if vars(module).get(OWNER) is self:
+                del vars(module)[OWNER]
+                vars(module).pop(UNIT, None)
+                compat.mark_managed(module, False)
+
+    @compat.never_compiled
+    def _pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return forward.enter(self.unit, args, kwargs)
+
+    @compat.never_compiled
+    def _post_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return forward.leave(self.unit, output)
+
+    def _show_shards(self, *_: Any, **__: Any) -> None:
+        """State dictionaries hold the master, whatever the modules were computing with."""
+        with compat.Bookkeeping():
+            backward.recover_if_failed()
+            if not self.unit.users:
+                self.unit.hide()
+
+    def _after_load(self, *_: Any) -> None:
+        """Now, so that an optimizer built next gets the parameters that will train."""
+        if not self.unit.is_suspended:
+            adopt_replacements([self.unit])
+
+
+def hooks_of(module: nn.Module) -> Hooks | None:
+    hooks: Hooks | None = vars(module).get(OWNER)
+    return hooks

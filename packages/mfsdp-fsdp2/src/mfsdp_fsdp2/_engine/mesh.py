@@ -1,0 +1,169 @@
+"""The data-parallel axes of a device mesh, and their backends."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mfsdp_comm import Backend, State, shared_backend
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .. import _torch_compat as compat
+from .._tensor import broadcast_first
+
+
+@dataclass(frozen=True)
+class DataParallel:
+    """How one group is spread over ranks."""
+
+    mesh: DeviceMesh
+    axes: tuple[Backend, ...]  # the shard axis, then the replicate axis; either may be absent
+    depth: int  # how many of the axes the master is sharded over
+    cut_dims: tuple[int, ...]  # the mesh dimensions of those axes
+    all_dims: tuple[int, ...]  # the mesh dimensions of all the axes
+    holds_parameters: bool  # parameters are already DTensors on `mesh` (dp_mesh_dims)
+
+    @property
+    def backend(self) -> Backend:
+        """The backend that owns the slots."""
+        return self.axes[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.backend.device
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.world_size for axis in self.axes)
+
+    @property
+    def shards(self) -> int:
+        return math.prod(axis.world_size for axis in self.axes[: self.depth])
+
+    def states(self, depth: int, rest: State = State.REPLICATED) -> tuple[State, ...]:
+        return (State.SHARDED,) * depth + (rest,) * (len(self.axes) - depth)
+
+    def exchange(self, value: Any, tag: str) -> list[tuple[Any, list[int]]]:
+        """Each distinct JSON value that ranks sent, with their global ranks, lowest first."""
+        received = self.backend.exchange(json.dumps(value).encode(), tag=tag)
+        senders: dict[str, list[int]] = {}
+        for rank, payload in zip(self.backend.global_ranks, received, strict=True):
+            senders.setdefault(payload.decode(), []).append(rank)
+        for axis in self.axes[1:]:
+            received, senders = axis.exchange(json.dumps(senders).encode(), tag=tag), {}
+            for payload in received:
+                for text, ranks in json.loads(payload).items():
+                    senders.setdefault(text, []).extend(ranks)
+        answers = [(json.loads(text), sorted(ranks)) for text, ranks in senders.items()]
+        return sorted(answers, key=lambda answer: answer[1])
+
+    def take_first_rank(self, tensor: torch.Tensor, first_axis: int = 0) -> None:
+        """Overwrite `tensor` with the first rank's values, along the axes from `first_axis`."""
+        for axis in self.axes[first_axis:]:
+            broadcast_first(tensor, axis.group, self.device.type)
+
+    def subgroup(self, size: int) -> Backend:
+        """A backend for each run of `size` neighbours on the shard axis. Collective."""
+        first = self.backend.rank // size * size
+        ranks = self.backend.global_ranks[first : first + size]
+        return _side_backend(self.backend, _new_group(self.backend.group, ranks))
+
+    def second_channel(self) -> Backend:
+        """Another backend for the shard axis, on a process group of its own. Collective."""
+        group = _new_group(self.backend.group, self.backend.global_ranks)
+        return _side_backend(self.backend, group)
+
+
+def open_mesh(
+    mesh: DeviceMesh,
+    shard_dims: tuple[int, ...],
+    replicate_dims: tuple[int, ...],
+    *,
+    backend: str | type[Backend] | None,
+    spread: bool,
+    holds_parameters: bool,
+) -> DataParallel:
+    if mesh.get_coordinate() is None:
+        raise ValueError(
+            f"Rank {dist.get_rank()} is not part of {mesh}. Call fully_shard only on its ranks."
+        )
+    if spread and not (shard_dims and replicate_dims):
+        raise ValueError(
+            "spread_optimizer=True spreads optimizer state over the replicas too, so it needs "
+            f"a mesh with a replicate and a shard dimension, not {mesh}."
+        )
+    first, *others = [_process_group(mesh, dims) for dims in (shard_dims, replicate_dims) if dims]
+    main = shared_backend(backend, first, device=_device_of(mesh))
+    return DataParallel(
+        mesh,
+        axes=(main, *[_side_backend(main, group) for group in others]),
+        depth=2 if spread else int(bool(shard_dims)),
+        cut_dims=shard_dims + replicate_dims if spread else shard_dims,
+        all_dims=shard_dims + replicate_dims,
+        holds_parameters=holds_parameters,
+    )
+
+
+def split_dims(mesh: DeviceMesh, dp_mesh_dims: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shard and the replicate dimensions of `mesh`."""
+    if dp_mesh_dims is None:
+        if mesh.ndim > 2:
+            raise ValueError(
+                f"fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), not {mesh}. "
+                "Pass a slice of it, or name its data-parallel dimensions with dp_mesh_dims."
+            )
+        return ((0,), ()) if mesh.ndim == 1 else ((1,), (0,))
+    names = mesh.mesh_dim_names or ()
+    for name in (*dp_mesh_dims.shard_names, *dp_mesh_dims.replicate_names):
+        if name not in names:
+            raise ValueError(f"dp_mesh_dims names {name!r}, but the mesh's dimensions are {names}.")
+    return (
+        tuple(map(names.index, dp_mesh_dims.shard_names)),
+        tuple(map(names.index, dp_mesh_dims.replicate_names)),
+    )
+
+
+def default_mesh() -> DeviceMesh:
+    if not dist.is_initialized():
+        dist.init_process_group()
+    return _world_mesh(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _world_mesh(world: dist.ProcessGroup) -> DeviceMesh:
+    return init_device_mesh(compat.default_device_type(), (world.size(),))
+
+
+def _device_of(mesh: DeviceMesh) -> torch.device:
+    if mesh.device_type == "cpu":
+        return torch.device("cpu")
+    index = torch.get_device_module(mesh.device_type).current_device()
+    return torch.device(mesh.device_type, index)
+
+
+def _process_group(mesh: DeviceMesh, dims: tuple[int, ...]) -> dist.ProcessGroup:
+    if len(dims) == 1:
+        axis, dim = mesh, dims[0]
+    else:
+        names = mesh.mesh_dim_names or ()
+        axis, dim = compat.flatten_mesh(mesh, tuple(names[dim] for dim in dims)), 0
+    group = axis.get_group(dim)
+    ranks = axis.mesh.movedim(dim, -1)
+    if not torch.equal(ranks, ranks.sort().values):
+        raise ValueError(f"fully_shard needs ranks in ascending order along each axis of {mesh}.")
+    return group
+
+
+def _side_backend(main: Backend, group: dist.ProcessGroup) -> Backend:
+    """The chosen backend serves the shard axis. Other groups may span hosts that it cannot."""
+    return shared_backend("torch" if main.name == "torch" else "auto", group, device=main.device)
+
+
+@functools.cache
+def _new_group(parent: dist.ProcessGroup, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    return compat.new_subgroup(parent, ranks)

@@ -1,0 +1,72 @@
+"""Watches every torch optimizer, once something has been sharded."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .._tensor import ShardedDTensor, shard_like
+
+REPLACED = "_mfsdp_replaced"
+
+_steps = 0
+_aligned_states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def optimizer_steps() -> int:
+    """Kernels that write through raw pointers move no version counter, but this moves."""
+    return _steps
+
+
+def mark_replaced(parameter: torch.Tensor, name: str) -> None:
+    """Note that a model no longer uses `parameter`, so training it would achieve nothing."""
+    vars(parameter)[REPLACED] = name
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            attributes = vars(parameter)
+            if REPLACED in attributes and parameter.requires_grad:
+                raise RuntimeError(
+                    f"This optimizer holds parameter {attributes[REPLACED]!r} from before it was "
+                    "replaced (by fully_shard, unshard_model or an assignment), so the model "
+                    "would not train. Build the optimizer afterwards."
+                )
+            if "_mfsdp_gathered" in attributes:
+                raise RuntimeError(
+                    "This optimizer was built while parameters were gathered, and holds temporary "
+                    "copies. Build it before the first forward, or after model.reshard()."
+                )
+    if _aligned_states.get(optimizer) is not optimizer.state:  # loading replaces the dictionary
+        _align_state(optimizer)
+        _aligned_states[optimizer] = optimizer.state
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    global _steps
+    _steps += 1
+
+
+def _align_state(optimizer: Optimizer) -> None:
+    """State loaded as full or evenly cut tensors would otherwise be gathered on every step."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, ShardedDTensor) and parameter.ndim and isinstance(state, dict):
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
+                    if getattr(value, "_sharding", None) != parameter._sharding:
+                        state[key] = shard_like(value, parameter._sharding)

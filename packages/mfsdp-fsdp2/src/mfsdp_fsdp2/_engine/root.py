@@ -1,0 +1,192 @@
+"""An outermost sharded module: what happens once per model, per forward and per backward."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .. import _torch_compat as compat
+from .faults import agree, first_difference, raise_together, spreading_faults
+from .gradients import Gradients
+from .group import Group
+from .inventory import Inventory, describe, split_by_dtype
+from .materialization import check_materialized
+from .mesh import DataParallel
+from .slot_plan import plan_slots
+from .slots import SlotPool, shared_pool
+from .streams import streams_for
+from .unit import Unit, living
+
+_models = 0
+
+
+class Root:
+    def __init__(self, unit: Unit) -> None:
+        self._unit = weakref.ref(unit)
+        self._units: list[weakref.ref[Unit]] = [weakref.ref(unit)]
+        self._inventory: Inventory | None = None
+        self.pools: dict[Any, SlotPool] = {}
+        self._suffix: str | None = None
+        self.post_optimizer_event: Any = None
+
+    def units(self) -> list[Unit]:
+        return living(self._units)
+
+    def groups(self) -> list[Group]:
+        return [group for unit in self.units() for group in unit.groups]
+
+    def begin_forward(self) -> None:
+        """Catch up with whatever the user did to the model since the last pass."""
+        units = self.units()
+        if any(unit.users for unit in units):
+            return
+        if self.post_optimizer_event is not None:
+            streams_for(units[0].mesh.device).wait_event(self.post_optimizer_event)
+            self.post_optimizer_event = None
+        shown = [(unit, unit.requested) for unit in units if unit.is_shown]
+        for unit, _ in shown:
+            unit.hide()
+        if self._inventory is None or self._inventory.is_outdated():
+            self._prepare()
+        self._forget_stale_weights()
+        for unit, requested in shown:
+            if requested or unit.is_gathered:
+                unit.show()
+                unit.stays, unit.requested = True, requested
+
+    def begin_backward(self) -> None:
+        for gradients in _gradients_of(self.groups()):
+            gradients.begin_backward()
+
+    def end_backward(self) -> None:
+        """Agree on which parameters were used, reduce what is left, and show the gradients."""
+        units = self.units()
+        for unit in units:
+            unit.collect_gradients()
+        complete = functools.partial(_complete, weakref.ref(self))
+        for mesh, groups in _by_mesh(self.groups()).items():
+            all_gradients = _gradients_of(groups)
+            used = self._exchange_usage(mesh, groups, all_gradients)
+            for gradients in all_gradients:
+                gradients.catch_up()
+            mesh.backend.step_finished()
+            for gradients, bits in zip(all_gradients, used, strict=True):
+                gradients.end_backward(bits, complete)
+
+    def complete_gradients(self) -> None:
+        with compat.Bookkeeping(), spreading_faults(self.units()[0]):
+            for gradients in _gradients_of(self.groups()):
+                gradients.complete()
+
+    def invalidate(self) -> None:
+        self._inventory = None
+
+    def _prepare(self) -> None:
+        """Check the model, and plan its slots. Collective."""
+        top = self._unit()
+        assert top is not None
+        self._inventory, inventory, error = None, None, None
+        try:
+            inventory = Inventory(top)
+            check_materialized(inventory)
+        except (ValueError, RuntimeError) as caught:
+            error = caught
+        raise_together(top.mesh, error, "set-up of the model")
+        assert inventory is not None
+        cure = "Build, shard and convert the model in the same way on every rank."
+        agree(top.mesh, describe(inventory), "set-up of the model", cure)
+        self._units = list(map(weakref.ref, inventory.units))
+        for unit in inventory.units:
+            unit.release()
+            unit.groups = split_by_dtype(unit.groups)
+        for backend in dict.fromkeys(group.mesh.backend for group in self.groups()):
+            self.pools[backend] = shared_pool(backend)
+        self._suffix = self._suffix if self._suffix is not None else _model_suffix(top.mesh)
+        for unit in inventory.units:
+            self._prepare_groups(unit)
+        for backend, pool in self.pools.items():
+            pool.provide(plan_slots(inventory.units, backend))
+        inventory.watch()
+        self._inventory = inventory
+
+    def _prepare_groups(self, unit: Unit) -> None:
+        from .backward import gradient_arrived  # it imports this module
+
+        on_gradient = functools.partial(gradient_arrived, weakref.ref(unit))
+        for index, group in enumerate(unit.groups):
+            group.master.pack()
+            assert group.master.shard is not None
+            # Replicas may have been initialized from different seeds since they were sharded.
+            group.mesh.take_first_rank(group.master.shard.flat, first_axis=group.mesh.depth)
+            part = f", group {index}" if len(unit.groups) > 1 else ""
+            label = f"{unit.name}{part}{self._suffix}"
+            group.prepare(label, self.pools[group.mesh.backend], on_gradient)
+
+    def _forget_stale_weights(self) -> None:
+        """Only the rank that holds an edited row can tell, so ranks vote."""
+        all_groups = self.groups()
+        stale: set[Group] = set()
+        for mesh, groups in _by_mesh(group for group in all_groups if group.holds_copy).items():
+            mine = [index for index, group in enumerate(groups) if group.is_stale()]
+            for indices, _ in mesh.exchange(mine, f"start of forward{self._suffix}"):
+                stale.update(groups[index] for index in indices)
+        for group in all_groups:
+            group.forget_copies(group in stale)
+        for unit in self.units() if stale else ():
+            unit.stays &= unit.is_gathered
+
+    def _exchange_usage(
+        self, mesh: DataParallel, groups: list[Group], all_gradients: list[Gradients]
+    ) -> list[int]:
+        """For each group, the bits of the parameters that any rank used."""
+        tag = f"end of backward{self._suffix}"
+        # Hashes of integers and floats, unlike those of strings, are equal in all processes.
+        digest = hash(tuple(group.fingerprint() for group in groups))
+        mine = [digest, *[[f"{each.used:x}", each.received] for each in all_gradients]]
+        answers = [answer for answer, _ in mesh.exchange(mine, tag)]
+        if any(answer[0] != digest for answer in answers):
+            facts = list(itertools.chain.from_iterable(group.facts() for group in groups))
+            raise RuntimeError(
+                f"{first_difference(mesh.exchange(facts, tag))} Make the same calls on every rank."
+            )
+        used = []
+        for gradients, *reports in zip(all_gradients, *(each[1:] for each in answers), strict=True):
+            used.append(functools.reduce(operator.or_, (int(bits, 16) for bits, _ in reports)))
+            gradients.has_local |= any(received for _, received in reports)
+        return used
+
+
+def root_of(unit: Unit) -> Root:
+    top = unit.outermost()
+    if top.own_root is None:
+        top.own_root = Root(top)
+    return top.own_root
+
+
+def _complete(reference: Callable[[], Root | None]) -> None:
+    root = reference()
+    if root is None:
+        raise RuntimeError("This gradient was never reduced, and its model no longer exists.")
+    root.complete_gradients()
+
+
+def _gradients_of(groups: Iterable[Group]) -> list[Gradients]:
+    return [group.gradients for group in groups if group.gradients is not None]
+
+
+def _by_mesh(groups: Iterable[Group]) -> dict[DataParallel, list[Group]]:
+    by_axes: dict[Any, list[Group]] = {}
+    for group in groups:
+        by_axes.setdefault(group.mesh.axes, []).append(group)
+    return {members[0].mesh: members for members in by_axes.values()}
+
+
+def _model_suffix(mesh: DataParallel) -> str:
+    """Tells apart the operations of two models whose modules have the same names. Collective."""
+    global _models
+    _models = 1 + max(count for count, _ in mesh.exchange(_models, "set-up of the model"))
+    return f" in model {_models}" if _models > 1 else ""

@@ -1,0 +1,37 @@
+"""A unit's options, shared with its groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+
+@dataclass
+class Settings:
+    precision: MixedPrecisionPolicy
+    offload: bool
+    pin_memory: bool
+    reshard_after_forward: bool | None  # None: unless this is the root
+    reshard_after_backward: bool
+    sync_gradients: bool
+    all_reduce_gradients: bool = True
+    gather_in_backward: bool = True
+    divide_factor: float | None = None
+    max_reductions: int = 1
+    reduce_hook: Callable[[torch.Tensor], None] | None = None
+    reduce_hook_stream: Any = None
+
+    def home(self, device: torch.device) -> torch.device:
+        """Where the master and the sharded gradients live."""
+        return torch.device("cpu") if self.offload else device
+
+    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return (self.precision.param_dtype or dtype) if dtype.is_floating_point else dtype
+
+    def reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        chosen = self.precision.reduce_dtype if dtype.is_floating_point else None
+        return chosen or self.compute_dtype(dtype)

@@ -1,0 +1,143 @@
+"""Ways back to whole parameters: for a while, or for good."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from . import _torch_compat as compat
+from ._engine import backward
+from ._engine.hooks import Hooks, hooks_of
+from ._engine.inventory import BORROWED, adopt_replacements
+from ._engine.optimizer_guard import mark_replaced
+from ._engine.parameter import ManagedParameter, as_parameter
+from ._engine.unit import Unit, units_in
+from ._module import ShardedModule, plain_class
+from ._tensor import user_attributes
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@contextlib.contextmanager
+def full_parameters(module: nn.Module) -> Iterator[None]:
+    """Give `module`, any part of a sharded model, whole parameters in their stored precision.
+
+    Enter it on every rank. On leaving, the first rank's values are written back to the shards,
+    unless the block raised. Forward works inside it, backward does not.
+    """
+    units = _idle_units(module, "full_parameters")
+    tables = {id(compat.parameter_table(each)) for each in module.modules()}
+    chosen = [
+        (parameter, group.mesh)
+        for unit in units
+        for group in unit.groups
+        for parameter in group.parameters
+        if any(id(site.table) in tables for site in parameter.sites)
+    ]
+    with compat.Bookkeeping():
+        copies = [_borrow(parameter) for parameter, _ in chosen]
+    inner = units_in(module)
+    try:
+        for (parameter, _), copy in zip(chosen, copies, strict=True):
+            parameter.register(copy)
+        for unit in inner:
+            unit.is_suspended = True
+        yield
+        with compat.Bookkeeping():
+            pieces = [_edited_piece(parameter) for parameter, _ in chosen]
+            for (parameter, mesh), piece in zip(chosen, pieces, strict=True):
+                mesh.take_first_rank(piece)
+                parameter.sharded._local_tensor.copy_(parameter.own_rows(piece))
+            for (parameter, _), copy in zip(chosen, copies, strict=True):
+                parameter.sharded.requires_grad = copy.requires_grad
+    finally:
+        for parameter, _ in chosen:
+            parameter.register(parameter.sharded)
+        for unit in inner:
+            unit.is_suspended = False
+
+
+def unshard_model(model: _Module) -> _Module:
+    """Turn a sharded model back into a plain one, in place, with whole weights on every rank.
+
+    Call it on every rank. Gradients come along; optimizers must be built again.
+    """
+    units = _idle_units(model, "unshard_model")
+    if outer := set(units) - set(units_in(model)) or [
+        unit for unit in units if unit.outermost() not in units
+    ]:
+        raise ValueError(
+            f"unshard_model needs the whole model, but this {type(model).__name__} is part of a "
+            f"sharded {next(iter(outer)).outermost().name}."
+        )
+    with compat.Bookkeeping():
+        parameters = [each for unit in units for each in unit.parameters()]
+        plain = {id(each.sharded): _plain(each) for each in parameters}
+    for parameter in parameters:
+        mark_replaced(parameter.sharded, parameter.name)
+    modules = list(model.modules())
+    for hooks in _hooks_in(model):
+        hooks.detach(modules)
+    for module in modules:
+        table = compat.parameter_table(module)
+        table.update({key: plain.get(id(tensor), tensor) for key, tensor in table.items()})
+        if isinstance(module, ShardedModule):
+            module.__class__ = plain_class(type(module))
+    return model
+
+
+def _hooks_in(module: nn.Module) -> list[Hooks]:
+    return list(dict.fromkeys(filter(None, map(hooks_of, module.modules()))))
+
+
+def _idle_units(module: nn.Module, caller: str) -> list[Unit]:
+    """The units that manage any part of `module`, with their sharded parameters registered."""
+    units = [hooks.unit for hooks in _hooks_in(module)]
+    if not units:
+        raise ValueError(f"{caller} needs a module that mfsdp has sharded.")
+    with compat.Bookkeeping():
+        backward.recover_if_failed()
+        if any(unit.users or unit.is_suspended for unit in units):
+            raise RuntimeError(f"{caller} cannot run during forward, backward or full_parameters.")
+        for unit in units:
+            unit.hide()
+        adopt_replacements(units)
+    return units
+
+
+def _borrow(parameter: ManagedParameter) -> nn.Parameter:
+    copy = nn.Parameter(
+        parameter.unsharded(parameter.gather_piece()), parameter.sharded.requires_grad
+    )
+    vars(copy).update(user_attributes(parameter.sharded), **{BORROWED: True})
+    mark_replaced(copy, parameter.name)
+    if copy.requires_grad:
+        copy.register_hook(_refuse_gradient)
+    return copy
+
+
+def _edited_piece(parameter: ManagedParameter) -> torch.Tensor:
+    table, key = parameter.sites[0]
+    piece = compat.local_part(table[key]).detach()
+    if (piece.shape, piece.dtype) != (parameter.piece_shape, parameter.sharded.dtype):
+        raise ValueError(
+            f"Parameter {parameter.name!r} changed its shape or dtype inside full_parameters, so "
+            "nothing was written back. Use unshard_model for that, and shard again."
+        )
+    return piece
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> NoReturn:
+    raise RuntimeError("Gradients of full_parameters' copies would be lost. Train outside it.")
+
+
+def _plain(parameter: ManagedParameter) -> nn.Parameter:
+    sharded = parameter.sharded
+    plain: nn.Parameter = as_parameter(parameter.unsharded(parameter.gather_piece()), like=sharded)
+    if sharded.grad is not None:
+        plain.grad = parameter.unsharded(parameter.gather_piece(sharded.grad))
+    return plain

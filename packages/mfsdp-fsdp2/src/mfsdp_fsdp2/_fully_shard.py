@@ -1,0 +1,196 @@
+"""`fully_shard`: checks its arguments, and builds a unit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+from mfsdp_comm import Axis, Backend
+from mfsdp_layout import Placement
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import Shard
+
+from . import _torch_compat as compat
+from ._engine.faults import agree, raise_together
+from ._engine.hooks import Hooks
+from ._engine.mesh import DataParallel, default_mesh, open_mesh, split_dims
+from ._engine.optimizer_guard import watch_optimizers
+from ._engine.settings import Settings
+from ._engine.sharder import Survey, shard_candidates
+from ._engine.unit import Unit
+from ._module import sharded_class
+
+_Modules = TypeVar("_Modules", bound="nn.Module | Sequence[nn.Module]")
+_STRATEGIES = ("zero1", "zero2", "zero3")
+
+
+def fully_shard(
+    module: _Modules,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: Callable[[nn.Parameter], Any] | None = None,
+    mp_policy: MixedPrecisionPolicy = MixedPrecisionPolicy(),  # noqa: B008
+    offload_policy: OffloadPolicy = OffloadPolicy(),  # noqa: B008
+    ignored_params: set[nn.Parameter] | None = None,
+    dp_mesh_dims: Any = None,
+    placement: Placement | Mapping[str, Placement] | None = None,
+    backend: str | type[Backend] | None = None,
+    strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
+    spread_optimizer: bool = False,
+) -> _Modules:
+    """Shard the parameters of `module`, or of a list of modules, over the ranks of `mesh`.
+
+    Call it on every rank, on the blocks first and then on the model, and build the optimizer
+    afterwards. All ranks take the first rank's weights. The arguments up to `dp_mesh_dims` mean
+    what they mean to `torch.distributed.fsdp.fully_shard`.
+
+    Args:
+        placement: What a rank boundary may not cut: `RowAtomic()` (the default),
+            `BlockAtomic(rows)` or `TensorAtomic()`, or a dictionary of those by parameter name
+            within `module`.
+        backend: The communication backend's name. By default `MFSDP_BACKEND`, then
+            `FSDP_ALL_GATHER_BACKEND`, then "auto".
+        strategy: "zero3" gathers weights for each use. "zero2" keeps them gathered until they
+            change. "zero1" also keeps gradients unreduced until something reads them.
+        spread_optimizer: On a (replicate, shard) mesh, shard the master weights, gradients and
+            optimizer state over all ranks rather than over each replica.
+    """
+    mesh = mesh or default_mesh()
+    opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
+    with compat.Bookkeeping():
+        dims = split_dims(mesh, dp_mesh_dims)
+        main = opener(mesh, *dims, holds_parameters=dp_mesh_dims is not None)
+        error = None
+        try:
+            modules = _outermost_modules(module)
+            reshard, nearby_size = _reshard_choice(reshard_after_forward, strategy, main)
+            settings = _settings(mp_policy, offload_policy, reshard, strategy)
+            survey = Survey(modules, ignored_params or set())
+            survey.choose(placement, _locator(shard_placement_fn, main, functools.cache(opener)))
+        except (ValueError, TypeError) as caught:
+            error = caught
+        raise_together(main, error, "fully_shard")
+        options = {
+            "mp_policy": mp_policy,
+            "offload_policy": offload_policy,
+            "reshard_after_forward": reshard_after_forward,
+            "strategy": strategy,
+            "spread_optimizer": spread_optimizer,
+        }
+        name = type(modules[0]).__name__
+        facts = [(f"{option} of {name}", repr(value)) for option, value in options.items()]
+        cure = "Build and shard the same model on every rank."
+        agree(main, facts + survey.facts(), "fully_shard", cure)
+        real = survey.settle_meta(main)
+        survey.share_buffers(main, real)
+        nearby = functools.partial(_nearby_axis, nearby_size)
+        groups = shard_candidates(survey.candidates, real, settings, nearby)
+    unit = Unit(modules, groups, main, settings, survey.ignored_sites)
+    for child in survey.children:
+        child.parent, child.own_root = weakref.ref(unit), None
+    Hooks(unit).attach(modules, survey.modules)
+    for each in modules:
+        each.__class__ = sharded_class(type(each))
+    watch_optimizers()
+    return module
+
+
+def _outermost_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and (
+        type(module).forward is nn.Module.forward
+    ):
+        raise ValueError(
+            f"A {type(module).__name__} has no forward to gather around. Shard each of its "
+            "members, or pass them as a list."
+        )
+    modules = list(module) if isinstance(module, (list, tuple)) else [module]
+    if not modules or not all(isinstance(each, nn.Module) for each in modules):
+        raise ValueError(f"fully_shard takes a module or a list of modules, not {module!r}.")
+    if len(modules) == 1:
+        return modules
+    inner = {child for each in modules for child in each.modules() if child is not each}
+    return [each for each in dict.fromkeys(modules) if each not in inner]
+
+
+def _reshard_choice(
+    value: bool | int | None, strategy: str, mesh: DataParallel
+) -> tuple[bool | None, int | None]:
+    """Whether to release after forward, and over how many ranks to keep a coarser shard."""
+    if strategy not in _STRATEGIES:
+        raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}.")
+    if strategy != "zero3":
+        if value is not None and value is not False:
+            raise ValueError(
+                f"strategy={strategy!r} keeps weights gathered, which contradicts "
+                f"reshard_after_forward={value!r}. Drop one of the two."
+            )
+        return False, None
+    if value is None or isinstance(value, bool):
+        return value, None
+    shards = mesh.backend.world_size
+    if not isinstance(value, int) or value < 1 or shards % value:
+        raise ValueError(
+            f"reshard_after_forward must be a bool or a divisor of the {shards} ranks on the shard "
+            f"axis, not {value!r}."
+        )
+    return value > 1, value if 1 < value < shards else None
+
+
+def _settings(
+    precision: MixedPrecisionPolicy, offload: OffloadPolicy, reshard: bool | None, strategy: str
+) -> Settings:
+    if not isinstance(precision, MixedPrecisionPolicy):
+        raise ValueError(f"mp_policy must be a MixedPrecisionPolicy, not {precision!r}.")
+    known = {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"}
+    for field in dataclasses.fields(precision):
+        if field.name not in known and getattr(precision, field.name) != field.default:
+            raise ValueError(f"mfsdp does not support MixedPrecisionPolicy.{field.name} yet.")
+    if type(offload) not in (OffloadPolicy, CPUOffloadPolicy):
+        raise ValueError(f"offload_policy must be OffloadPolicy or CPUOffloadPolicy: {offload!r}.")
+    return Settings(
+        precision,
+        offload=isinstance(offload, CPUOffloadPolicy),
+        pin_memory=isinstance(offload, CPUOffloadPolicy) and offload.pin_memory,
+        reshard_after_forward=reshard,
+        reshard_after_backward=strategy == "zero3",
+        sync_gradients=strategy != "zero1",
+    )
+
+
+def _locator(
+    choose: Callable[[nn.Parameter], Any] | None,
+    main: DataParallel,
+    opener: Callable[..., DataParallel],
+) -> Callable[[nn.Parameter], tuple[DataParallel, int]]:
+    """Reads what `shard_placement_fn` returns: None, a Shard, or one with a mesh of its own."""
+
+    def locate(parameter: nn.Parameter) -> tuple[DataParallel, int]:
+        mesh, choice = main, choose(parameter) if choose else None
+        if (info := getattr(choice, "mesh_info", None)) is not None:
+            choice = getattr(choice, "placement")  # noqa: B009
+            if getattr(info, "spmd_mesh", None) is not None:
+                dims = split_dims(info.spmd_mesh, info.dp_mesh_dims)
+                mesh = opener(info.spmd_mesh, *dims, holds_parameters=True)
+            else:
+                shard, replicate = (
+                    () if dim is None else (dim,)
+                    for dim in (info.shard_mesh_dim, info.replicate_mesh_dim)
+                )
+                mesh = opener(info.mesh, shard, replicate, holds_parameters=False)
+        if choice is not None and type(choice) is not Shard:
+            raise ValueError(f"shard_placement_fn must return a Shard or None, not {choice!r}.")
+        return mesh, 0 if choice is None else choice.dim
+
+    return locate
+
+
+def _nearby_axis(size: int | None, mesh: DataParallel) -> Axis | None:
+    if size is not None and size < mesh.backend.world_size and not mesh.backend.world_size % size:
+        return mesh.subgroup(size)
+    return mesh.backend if mesh.depth == 2 else None

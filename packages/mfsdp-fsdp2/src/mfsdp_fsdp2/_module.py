@@ -1,0 +1,285 @@
+"""The methods that a sharded module gains."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+
+from . import _torch_compat as compat
+from ._engine import backward, forward
+from ._engine.custom_comm import CustomAxis
+from ._engine.faults import spreading_faults
+from ._engine.hooks import Hooks, hooks_of
+from ._engine.materialization import Marking
+from ._engine.root import root_of
+from ._engine.unit import Unit, unit_of, units_in
+from ._tensor import user_attributes
+
+if TYPE_CHECKING:
+
+    class _Base(fsdp.FSDPModule, nn.Module): ...  # type: ignore[misc]
+
+else:
+    _Base = fsdp.FSDPModule
+
+
+class ShardedModule(_Base):
+    """torch's FSDPModule, with every method pointed at our engine (see docs/migration.md)."""
+
+    _orig_cls_mro_index = 3
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Slicing a Sequential calls its class, and the slice is not sharded as a unit.
+        return plain_class(cls)(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _unit(self).__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unit(self).__reduce__()
+
+    def reshard(self) -> None:
+        with compat.Bookkeeping():
+            backward.recover_if_failed()
+            unit = _unit(self)
+            unit.stays = unit.requested = False
+            if not unit.users:
+                unit.release()
+
+    def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
+        unit = _unit(self)
+        with compat.Bookkeeping(), spreading_faults(unit):
+            backward.recover_if_failed()
+            if compat.graph_task_id() == compat.NO_GRAPH_TASK:
+                root_of(unit).begin_forward()
+            unit.start_gather()
+            unit.stays = unit.requested = True
+        handle = _UnshardHandle(unit)
+        return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
+
+    def reset_iter_state(self) -> None:
+        unit = _unit(self)
+        if unit.outermost() is not unit:
+            raise RuntimeError("Call reset_iter_state on the root module.")
+        with compat.Bookkeeping():
+            forward.abandon()
+            backward.recover_if_failed()
+            for each in units_in(self):
+                each.discard_gradients()
+                each.release()
+
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """Has no effect: every backward ends complete, as if it were the last."""
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            unit.settings.sync_gradients = requires_gradient_sync
+            unit.settings.all_reduce_gradients = requires_gradient_sync
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        for unit in _units(self, recurse):
+            unit.settings.all_reduce_gradients = requires_all_reduce
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise ValueError(f"reshard_after_forward must be a bool: {reshard_after_forward!r}.")
+        for unit in _units(self, recurse):
+            unit.settings.reshard_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            unit.settings.reshard_after_backward = reshard_after_backward
+
+    def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        _unit(self).forward_prefetch = _references(modules)
+
+    def set_modules_to_backward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        _unit(self).backward_prefetch = _references(modules)
+
+    def set_custom_all_gather(self, comm: Any) -> None:
+        for group in _unit(self).groups:
+            group.gather_axes = (CustomAxis(group.mesh.backend, comm), *group.mesh.axes[1:])
+            if group.nearby is not None:
+                group.nearby = CustomAxis(getattr(group.nearby, "backend", group.nearby), comm)
+        root_of(_unit(self)).invalidate()
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        for group in _unit(self).groups:
+            group.reduce_axes = (CustomAxis(group.mesh.backend, comm), *group.mesh.axes[1:])
+        root_of(_unit(self)).invalidate()
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: torch.cuda.Stream | None = None
+    ) -> None:
+        settings = _unit(self).settings
+        settings.reduce_hook, settings.reduce_hook_stream = hook, stream
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        root_of(_unit(self)).post_optimizer_event = event
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        if not math.isfinite(factor) or not factor:
+            raise ValueError(f"The divide factor must be a finite number other than 0: {factor}.")
+        _unit(self).settings.divide_factor = float(factor)
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Has no effect: reductions are always sums, scaled afterwards."""
+
+    def set_reduce_scatter_unused_params(
+        self, reduce_scatter_unused_params: bool, *, recurse: bool = True
+    ) -> None:
+        """Has no effect: parameters that only some ranks use always work."""
+
+    def set_reduce_scatter_max_input_buffers(
+        self, max_input_buffers: int, *, recurse: bool = True
+    ) -> None:
+        if isinstance(max_input_buffers, bool) or not isinstance(max_input_buffers, int):
+            raise TypeError(f"max_input_buffers must be an int, not {max_input_buffers!r}.")
+        if max_input_buffers < 1:
+            raise ValueError(f"max_input_buffers must be positive, not {max_input_buffers}.")
+        for unit in _units(self, recurse):
+            unit.settings.max_reductions = max_input_buffers
+
+    def set_separate_reduce_scatter_group(
+        self, enable: bool = True, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            for group in unit.groups:
+                channel = group.mesh.second_channel() if enable else group.mesh.backend
+                group.reduce_axes = (channel, *group.mesh.axes[1:])
+        root_of(_unit(self)).invalidate()
+
+    def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
+        _unit(self).settings.gather_in_backward = unshard_in_backward
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        if enable:
+            _warn_backend_owns_memory(self, "set_allocate_memory_from_process_group_for_comm")
+
+    def set_symm_mem_for_comm(self, backend: Literal["NCCL"] = "NCCL") -> None:
+        _warn_backend_owns_memory(self, "set_symm_mem_for_comm")
+
+    def _set_unshard_async_op(self, async_op: bool) -> None:
+        """Has no effect: it only chose the stream on which FSDP2 allocates."""
+
+    def _get_fsdp_state(self) -> Hooks:  # type: ignore[override]
+        hooks = hooks_of(self)
+        assert hooks is not None
+        return hooks
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """Materialize what is on the meta device. Whatever already has values keeps them."""
+        return self._apply(
+            lambda t: torch.empty_like(t, device=device) if t.is_meta else t.to(device), recurse
+        )
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self.reshard()
+        unit = _unit(self)
+        # Conversion swaps each parameter's contents, and with them its attributes and hooks.
+        before = [
+            (each, user_attributes(each.sharded), compat.hook_tables(each.sharded))
+            for each in unit.parameters()
+        ]
+        convert = fn if isinstance(fn, Marking) else Marking(fn)
+        result = super(fsdp.FSDPModule, self)._apply(convert, recurse)
+        with compat.Bookkeeping():
+            for parameter, attributes, hooks in before:
+                vars(parameter.sharded).update(attributes)
+                compat.set_hook_tables(parameter.sharded, hooks)
+                parameter.was_meta |= parameter.sharded.is_meta
+            for group in unit.groups:
+                group.master.pack()
+        root_of(unit).invalidate()
+        return result
+
+
+class _UnshardHandle(fsdp.UnshardHandle):
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+
+    def wait(self) -> None:
+        if self._unit.requested:  # otherwise a forward has already waited, and moved on
+            with compat.Bookkeeping(), spreading_faults(self._unit):
+                self._unit.show()
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Gather around `module.method_name` as around forward. Does nothing to a plain module."""
+    if not isinstance(module, ShardedModule):
+        return fsdp.register_fsdp_forward_method(module, method_name)
+    if not hasattr(module, method_name):
+        raise ValueError(f"{type(module).__name__} has no method {method_name!r}.")
+    method, owner = getattr(module, method_name), weakref.ref(module)
+    # The wrapper is stored on the module, so a bound method in it would be a reference cycle.
+    is_bound = isinstance(method, types.MethodType) and method.__self__ is module
+    function = method.__func__ if is_bound else method
+
+    @functools.wraps(function)
+    def gathering(*args: Any, **kwargs: Any) -> Any:
+        target = owner()
+        assert target is not None
+        call = functools.partial(function, target) if is_bound else function
+        if not isinstance(target, ShardedModule):  # since unshard_model
+            return call(*args, **kwargs)
+        hooks = target._get_fsdp_state()
+        args, kwargs = hooks._pre_forward(target, args, kwargs)
+        output = None
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            output = hooks._post_forward(target, args, output)
+        return output
+
+    setattr(module, method_name, gathering)
+
+
+@functools.cache
+def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
+    return type(f"FSDP{cls.__name__}", (ShardedModule, cls), {})
+
+
+def plain_class(cls: type) -> Any:
+    return cls.__mro__[cls.__mro__.index(fsdp.FSDPModule) + 1]
+
+
+def _unit(module: nn.Module) -> Unit:
+    unit = unit_of(module)
+    assert unit is not None
+    return unit
+
+
+def _units(module: nn.Module, recurse: bool) -> Sequence[Unit]:
+    return units_in(module) if recurse else [_unit(module)]
+
+
+def _references(modules: Iterable[Any]) -> list[weakref.ref[Unit]]:
+    modules = list(modules)
+    for module in modules:
+        if not isinstance(module, ShardedModule):
+            raise ValueError(
+                f"Only modules sharded by mfsdp can be prefetched, not a {type(module).__name__}."
+            )
+    return [weakref.ref(_unit(module)) for module in modules]
+
+
+def _warn_backend_owns_memory(module: nn.Module, method: str) -> None:
+    warnings.warn(
+        f"{method} has no effect in mfsdp, where the backend (now "
+        f"{_unit(module).mesh.backend.name!r}) provides communication memory. Choose another with "
+        "fully_shard(backend=...) or MFSDP_BACKEND.",
+        stacklevel=3,
+    )

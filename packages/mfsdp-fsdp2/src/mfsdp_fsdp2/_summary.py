@@ -1,0 +1,56 @@
+"""What a sharded model holds on this rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from ._engine.root import root_of
+from ._engine.unit import units_in
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Byte counts are this rank's. Gradients and buffers are planned by the first forward."""
+
+    backend: str
+    registered: bool  # whether the backend has registered its memory with the transport
+    units: int
+    parameters: int
+    padding: float  # elements sent beyond the parameters, as a fraction of those
+    weight_bytes: int
+    gradient_bytes: int
+    buffer_bytes: int
+
+    def __str__(self) -> str:
+        mib = 2**20
+        return (
+            f"{self.parameters:,} parameters in {self.units} units, {self.padding:.2%} padding, "
+            f"backend {self.backend}{' (registered)' if self.registered else ''}; per rank: "
+            f"weights {self.weight_bytes / mib:.1f} MiB, gradients "
+            f"{self.gradient_bytes / mib:.1f} MiB, buffers {self.buffer_bytes / mib:.1f} MiB"
+        )
+
+
+def summary(model: nn.Module) -> Summary:
+    """Describe a model sharded by `fully_shard`. Does not communicate."""
+    units = units_in(model)
+    if not units:
+        raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")
+    groups = [group for unit in units for group in unit.groups]
+    backends = list(dict.fromkeys(unit.mesh.backend for unit in units))
+    pools = {pool for unit in units for pool in root_of(unit).pools.values()}
+    held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
+    sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
+    return Summary(
+        backend=", ".join(dict.fromkeys(backend.name for backend in backends)),
+        registered=all(backend.registered for backend in backends),
+        units=len(units),
+        parameters=sum(each.sharded.numel() for group in groups for each in group.parameters),
+        padding=sent / held - 1 if held else 0.0,
+        weight_bytes=sum(group.master.shard.flat.nbytes for group in groups if group.master.shard),
+        gradient_bytes=sum(each.store.nbytes for unit in units for each in unit.gradients()),
+        buffer_bytes=sum(pool.nbytes for pool in pools)
+        + sum(group.coarse_nbytes for group in groups),
+    )

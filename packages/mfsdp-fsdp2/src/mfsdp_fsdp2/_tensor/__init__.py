@@ -1,0 +1,14 @@
+"""Sharded tensors: DTensors with uneven rows that behave as the whole tensor would."""
+
+from .sharding import Cut, Sharding, broadcast_first, stock_cut
+from .tensor import ShardedDTensor, shard_like, user_attributes
+
+__all__ = [
+    "Cut",
+    "ShardedDTensor",
+    "Sharding",
+    "broadcast_first",
+    "shard_like",
+    "stock_cut",
+    "user_attributes",
+]

@@ -1,0 +1,139 @@
+"""Operations that each rank runs on its own rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_compat as compat
+from . import gathering
+from .operands import Operands, map_value, sharding_of, tensors_in
+from .sharding import Sharding
+from .tensor import ShardedDTensor
+
+
+def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    written = compat.written_arguments(op)
+    arguments = [*enumerate(args), *kwargs.items()]
+    tensors = list(tensors_in(args, kwargs))
+    targets = [value for key, value in arguments if key in written]
+    sharding = _common_sharding(tensors, targets)
+    if sharding is None:
+        return gathering.gather(op, args, kwargs)
+    operands = Operands()
+    plain = [
+        operands.take(value, sharding, key in written) if isinstance(value, torch.Tensor) else value
+        for key, value in arguments
+    ]
+    result = op(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True)))
+    gathering.check_gradient_path(op, tensors, result)
+    if op is not torch.ops.aten.copy_.default:
+        gathering.warn_if_gathered(op, operands)
+    return operands.finish(result, lambda local: ShardedDTensor(local.contiguous(), sharding))
+
+
+def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Foreach and fused kernels: still one call, on the lists of local tensors."""
+    written = compat.written_arguments(op)
+    columns = {
+        position: value
+        for position, value in enumerate(args)
+        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor)
+    }
+    operands = Operands()
+    plain = list(args)
+    shardings: Sequence[Sharding | None] | None = _aligned_shardings(columns)
+    if shardings is not None:
+        for position, column in columns.items():
+            if type(column[0]) is ShardedDTensor:
+                plain[position] = [tensor._local_tensor for tensor in column]
+                if position in written:
+                    torch.autograd.graph.increment_version(plain[position])
+    else:
+        shardings = _line_up(columns, written, operands, plain)
+    for position, value in enumerate(args):
+        if isinstance(value, torch.Tensor):
+            plain[position] = operands.whole(value)
+    result = op(*plain, **{key: map_value(value, operands.whole) for key, value in kwargs.items()})
+    gathering.warn_if_gathered(op, operands)
+    operands.finish(None, lambda tensor: tensor)
+    if not isinstance(result, list):
+        return result
+    return [
+        ShardedDTensor(local.contiguous(), sharding)
+        if sharding
+        else gathering.wrapper_for([column[index] for column in columns.values()])(local)
+        for index, (local, sharding) in enumerate(zip(result, shardings, strict=True))
+    ]
+
+
+def new(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ShardedDTensor:
+    """`new_zeros` and its kin: sharded if the shape is the source's, else replicated."""
+    source, shape, *rest = args
+    template = torch.empty(0, dtype=source.dtype, device=source.device)
+    sharding = source._sharding
+    if not sharding.cuts or torch.Size(shape) != source.shape:
+        sharding = Sharding(sharding.mesh, torch.Size(shape))
+    elif op is torch.ops.aten.new_empty_strided.default:
+        op, rest = torch.ops.aten.new_empty.default, []
+    return ShardedDTensor(op(template, sharding.local_shape, *rest, **kwargs), sharding)
+
+
+def on_local(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(args[0]._local_tensor, *args[1:], **kwargs)
+
+
+def _common_sharding(tensors: list[torch.Tensor], targets: list[torch.Tensor]) -> Sharding | None:
+    """The sharding to compute in; None if the operation needs whole tensors."""
+    sharding = next(filter(None, map(sharding_of, targets or tensors)), None)
+    if sharding is None or any(sharding_of(target) != sharding for target in targets[1:]):
+        return None
+    shape = sharding.shape
+    for tensor in tensors:
+        if tensor.shape != shape and torch.broadcast_shapes(tensor.shape, shape) != shape:
+            return None
+    return sharding
+
+
+def _aligned_shardings(columns: dict[int, list[Any]]) -> list[Sharding] | None:
+    """The usual case, checked quickly: lists sharded alike, beside lists of plain scalars."""
+    shardings: list[Sharding] | None = None
+    for position, column in columns.items():
+        kinds = set(map(type, column))
+        if kinds == {ShardedDTensor}:
+            theirs = [tensor._sharding for tensor in column]
+            if shardings is not None and theirs != shardings:
+                return None
+            shardings = theirs
+        elif kinds != {torch.Tensor} or position == 0 or any(map(torch.Tensor.dim, column)):
+            return None
+    if shardings is None or not all(sharding.cuts and sharding.shape for sharding in shardings):
+        return None
+    return shardings
+
+
+def _line_up(
+    columns: dict[int, list[Any]],
+    written: frozenset[int | str],
+    operands: Operands,
+    plain: list[Any],
+) -> list[Sharding | None]:
+    """Choose a sharding for each index of the lists on its own, and fill `plain` to match."""
+    shardings = []
+    for position in columns:
+        plain[position] = []
+    for row in zip(*columns.values(), strict=True):
+        entries = dict(zip(columns, row, strict=True))
+        # A fused kernel also takes step counts, which every rank holds in full.
+        targets = [
+            tensor
+            for position, tensor in entries.items()
+            if position in written and tensor.shape == row[0].shape
+        ]
+        sharding = _common_sharding(list(row), targets)
+        shardings.append(sharding)
+        for position, tensor in entries.items():
+            plain[position].append(operands.take(tensor, sharding, position in written))
+    return shardings

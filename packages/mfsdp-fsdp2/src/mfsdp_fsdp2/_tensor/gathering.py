@@ -1,0 +1,111 @@
+"""Operations that need whole tensors."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import _torch_compat as compat
+from .operands import Operands, map_value, sharding_of, tensors_in
+from .sharding import Sharding
+from .tensor import ShardedDTensor
+
+_warned: set[compat.OpOverload] = set()
+
+
+def gather(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run `op` on whole tensors, and store what it modified back into the shards."""
+    operands = Operands()
+    result = _run_whole(op, args, kwargs, operands)
+    tensors = list(tensors_in(args, kwargs))
+    check_gradient_path(op, tensors, result)
+    warn_if_gathered(op, operands)
+    return operands.finish(result, wrapper_for(tensors))
+
+
+def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Random operations draw the whole tensor, so values and generator state match unsharded."""
+    source, *others = tensors_in(args, kwargs)
+    name = op.overloadpacket.__name__
+    sharding = sharding_of(source)
+    if others or sharding is None or not name.endswith(("_", "_like")):
+        operands = Operands()
+        result = _run_whole(op, args, kwargs, operands)
+        mesh = next(t.device_mesh for t in (source, *others) if isinstance(t, ShardedDTensor))
+        if isinstance(source, ShardedDTensor):  # else the result is each rank's own
+            map_value(result, lambda whole: Sharding(mesh, whole.shape).unify_replicas(whole))
+        return operands.finish(result, wrapper_for([source, *others]))
+    blank = torch.empty(source.shape, dtype=source.dtype, device=source.device)
+    local = sharding.local_copy(op(blank, *args[1:], **kwargs))
+    sharding.unify_replicas(local)  # ranks may have been seeded differently
+    drawn = ShardedDTensor(local, sharding)
+    return source.copy_(drawn) if name.endswith("_") else drawn
+
+
+def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def local(tensor: torch.Tensor) -> torch.Tensor:
+        if sharding_of(tensor):
+            raise RuntimeError(
+                f"{op} was given a sharded tensor, of which each rank holds different rows. "
+                "Gradients are already averaged; otherwise pass to_local() or full_tensor()."
+            )
+        return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+    return op(*map_value(args, local), **kwargs)
+
+
+def wrapper_for(operands: list[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A result is a replicated DTensor, unless a plain operand may have made ranks differ."""
+    if not all(isinstance(operand, DTensor) for operand in operands):
+        return lambda whole: whole
+    mesh = next(operand.device_mesh for operand in operands if isinstance(operand, DTensor))
+    return lambda whole: ShardedDTensor(whole, Sharding(mesh, whole.shape))
+
+
+def warn_if_gathered(op: compat.OpOverload, operands: Operands) -> None:
+    if operands.gathered_numel > 1 and op not in _warned:
+        _warned.add(op)
+        warnings.warn(
+            f"mfsdp gathers whole tensors to run {op}. The result is right, but it is slow and "
+            "every rank must make the same call.",
+            stacklevel=5,
+        )
+
+
+def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], result: Any) -> None:
+    """Refuse to mix a trainable shard with a rank's own data: nothing would average the gradient."""
+    if not torch.is_grad_enabled():
+        return
+    trainable = [t for t in tensors if t.requires_grad and isinstance(t, ShardedDTensor)]
+    if not trainable or not any(t.is_floating_point() for t in tensors_in((result,), {})):
+        return
+    # A penalty on the weights may be added to a loss: its gradient is the same on every rank.
+    adds = op.overloadpacket.__name__ in ("add", "add_", "sub", "sub_", "stack")
+    for tensor in tensors:
+        if not isinstance(tensor, ShardedDTensor) and (
+            tensor.ndim or (tensor.requires_grad and not adds)
+        ):
+            raise RuntimeError(
+                f"{op} mixes a sharded parameter (shape {tuple(trainable[0].shape)}) with this "
+                "rank's own data outside the forward of the module that gathers it, so its "
+                "gradient would not be averaged. Use it inside that forward, declare the method "
+                "with register_fsdp_forward_method, or detach() it if it needs no gradient."
+            )
+
+
+def _run_whole(
+    op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], operands: Operands
+) -> Any:
+    written = compat.written_arguments(op)
+
+    def take(key: int | str, value: Any) -> Any:
+        return map_value(value, lambda tensor: operands.take(tensor, None, key in written))
+
+    return op(
+        *[take(position, value) for position, value in enumerate(args)],
+        **{name: take(name, value) for name, value in kwargs.items()},
+    )

@@ -1,0 +1,117 @@
+"""Turns the arguments of one operation into plain tensors, and carries its writes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from .sharding import Sharding
+from .tensor import ShardedDTensor, sharding_in
+
+
+def sharding_of(tensor: torch.Tensor) -> Sharding | None:
+    """The sharding of a tensor that is cut in our way; None for any other."""
+    if isinstance(tensor, ShardedDTensor):
+        return tensor._sharding if tensor._sharding.cuts else None
+    # PyTorch's checkpoint helpers build stock DTensors from a parameter's placements.
+    if isinstance(tensor, DTensor) and (sharding := sharding_in(tensor.placements)):
+        if (tensor.shape, tensor._local_tensor.shape) != (sharding.shape, sharding.local_shape):
+            raise ValueError(
+                f"A DTensor of shape {tuple(tensor.shape)} borrows the placements of an mfsdp "
+                f"tensor of shape {tuple(sharding.shape)}, but not its rows. Build it with "
+                "distribute_tensor(), or with torch.zeros_like(parameter)."
+            )
+        return sharding
+    return None
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, torch.Tensor))
+
+
+def map_value(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return convert(value)
+    if isinstance(value, list):
+        return [map_value(item, convert) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_value(item, convert) for item in value)
+    return value
+
+
+class Operands:
+    """The plain tensors that stand in for the operands of one operation."""
+
+    def __init__(self) -> None:
+        self.gathered_numel = 0
+        self._wholes: dict[int, torch.Tensor] = {}
+        self._written: list[tuple[torch.Tensor, torch.Tensor]] = []  # (operand, stand-in)
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All of `tensor`, gathered if it has to be."""
+        if not isinstance(tensor, DTensor):
+            return tensor
+        if isinstance(tensor, ShardedDTensor):
+            if tensor._lazy_view is not None:
+                return tensor._lazy_view.apply(self.whole(tensor._lazy_view.base))
+            if not tensor._sharding.cuts:
+                return tensor._local_tensor
+        if id(tensor) not in self._wholes:
+            sharding = sharding_of(tensor)
+            self._wholes[id(tensor)] = (
+                sharding.gather(tensor._local_tensor) if sharding else tensor.full_tensor()
+            )
+            self.gathered_numel += tensor.numel()
+        return self._wholes[id(tensor)]
+
+    def local_in(self, tensor: torch.Tensor, sharding: Sharding) -> torch.Tensor | None:
+        """The local tensor, if `tensor` is held in exactly this sharding."""
+        if isinstance(tensor, DTensor) and sharding_of(tensor) == sharding:
+            return tensor._local_tensor
+        return None
+
+    def take(self, tensor: torch.Tensor, sharding: Sharding | None, written: bool) -> torch.Tensor:
+        """The part of `tensor` that lines up with `sharding`, or with None all of it."""
+        plain = self.whole(tensor) if sharding is None else self.local_in(tensor, sharding)
+        if plain is None:
+            assert sharding is not None
+            plain = sharding.piece_of(self.whole(tensor))
+            if plain.shape == sharding.local_shape:
+                plain = plain.contiguous()  # fused kernels walk all operands with one index
+        if written:
+            self._written.append((tensor, plain))
+        return plain
+
+    def finish(self, result: Any, wrap: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Store what was written into gathered copies, and wrap the new tensors in `result`."""
+        for operand, _ in self._written:
+            self._store(operand)
+        originals = {id(plain): operand for operand, plain in self._written}
+        return map_value(
+            result, lambda plain: originals[id(plain)] if id(plain) in originals else wrap(plain)
+        )
+
+    def _store(self, operand: torch.Tensor) -> None:
+        if isinstance(operand, ShardedDTensor) and operand._lazy_view is not None:
+            operand = operand._lazy_view.base
+        if not isinstance(operand, DTensor):
+            return
+        local = operand._local_tensor
+        if (whole := self._wholes.get(id(operand))) is not None:
+            if whole.shape != operand.shape:
+                raise RuntimeError("An operation cannot resize a sharded tensor given as out=.")
+            if sharding := sharding_of(operand):
+                local.copy_(sharding.piece_of(whole))
+            else:
+                mesh, placements = operand.device_mesh, operand.placements
+                stock = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+                local.copy_(stock._local_tensor)
+        # Dispatch runs below version counting, and the engine finds edits by version.
+        torch.autograd.graph.increment_version(local)

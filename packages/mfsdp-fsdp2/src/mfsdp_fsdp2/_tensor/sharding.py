@@ -1,0 +1,250 @@
+"""Which box of a tensor each rank of a mesh holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from .. import _torch_compat as compat
+
+
+class Cut(NamedTuple):
+    """A split of one tensor dimension, within the piece that earlier cuts left."""
+
+    mesh_dims: tuple[int, ...]  # outermost first
+    dim: int
+    bounds: tuple[int, ...]  # the rank at position i holds bounds[i]:bounds[i + 1]
+    stock: bool = False  # PyTorch's even chunks, from tensor parallelism
+
+
+def stock_cut(mesh: DeviceMesh, mesh_dim: int, dim: int, length: int) -> Cut:
+    ranks = mesh.size(mesh_dim)
+    chunk = -(-length // ranks)
+    bounds = tuple(min(rank * chunk, length) for rank in range(ranks + 1))
+    return Cut((mesh_dim,), dim, bounds, stock=True)
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A shape, cut over a mesh. Without cuts every rank holds the whole tensor.
+
+    A scalar that is cut counts as one row, so its piece has shape (1,) on its owner and (0,)
+    elsewhere.
+    """
+
+    mesh: DeviceMesh
+    shape: torch.Size
+    cuts: tuple[Cut, ...] = ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Sharding:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sharding, (self.mesh, self.shape, self.cuts)
+
+    @cached_property
+    def stride(self) -> tuple[int, ...]:
+        sizes = [max(size, 1) for size in self.shape]
+        return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+    @cached_property
+    def box(self) -> tuple[range, ...]:
+        """This rank's indices along each dimension."""
+        box = [range(size) for size in self._cut_shape]
+        for cut in self.cuts:
+            position = self.position(cut.mesh_dims)
+            box[cut.dim] = box[cut.dim][cut.bounds[position] : cut.bounds[position + 1]]
+        return tuple(box)
+
+    @cached_property
+    def local_shape(self) -> torch.Size:
+        return torch.Size(map(len, self.box))
+
+    @cached_property
+    def cut_mesh_dims(self) -> tuple[int, ...]:
+        return tuple(sorted(mesh_dim for cut in self.cuts for mesh_dim in cut.mesh_dims))
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        placements: list[Placement] = [Replicate()] * self.mesh.ndim
+        for cut in self.cuts:
+            for mesh_dim in cut.mesh_dims:
+                placements[mesh_dim] = (
+                    Shard(cut.dim) if cut.stock else RowShard(self._bare(), cut, mesh_dim)
+                )
+        return tuple(placements)
+
+    def spec(self, dtype: torch.dtype) -> compat.DTensorSpec:
+        if dtype not in self._specs:
+            self._specs[dtype] = compat.make_spec(
+                self.mesh, self.placements, self.shape, self.stride, dtype
+            )
+        return self._specs[dtype]
+
+    def position(self, mesh_dims: tuple[int, ...]) -> int:
+        position = 0
+        for mesh_dim in mesh_dims:
+            position = position * self.mesh.size(mesh_dim) + self._coordinate[mesh_dim]
+        return position
+
+    def piece_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """A view of this rank's part of `whole`, whose shape may also broadcast to ours."""
+        missing = len(self.box) - whole.ndim
+        for dim in range(whole.ndim):
+            indices, length = self.box[missing + dim], self._cut_shape[missing + dim]
+            if whole.size(dim) == length != len(indices):
+                whole = whole.narrow(dim, indices.start, len(indices))
+        return whole
+
+    def local_copy(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor of our shape, in memory of its own."""
+        piece = self.piece_of(whole.reshape(self._cut_shape))
+        return piece.clone(memory_format=torch.contiguous_format)
+
+    def gather(self, local: torch.Tensor, keep_cuts: int = 0) -> torch.Tensor:
+        """Undo all cuts but the first `keep_cuts`, into new memory. Collective."""
+        piece = local if local.is_meta else local.to(self.mesh.device_type)
+        for cut in reversed(self.cuts[keep_cuts:]):
+            stride = 1
+            for depth in reversed(range(len(cut.mesh_dims))):
+                ranks = self.mesh.size(cut.mesh_dims[depth])
+                first = self.position(cut.mesh_dims[:depth]) * ranks * stride
+                bounds = cut.bounds[first : first + ranks * stride + 1 : stride]
+                piece = _concatenate(piece, cut.dim, bounds, self.mesh, cut.mesh_dims[depth])
+                stride *= ranks
+        piece = piece.to(local.device, copy=piece is local)
+        return piece if self.shape else piece.view(())
+
+    def combine(
+        self, partials: torch.Tensor, reduce: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """Merge per-rank results; `reduce` collapses dimension 0, the ranks. Collective.
+
+        Gathering first, unlike an all-reduce, keeps NaN in a maximum and gives every rank the
+        same bits.
+        """
+        device = partials.device
+        for mesh_dim in () if partials.is_meta else self.cut_mesh_dims:
+            mine = partials.to(self.mesh.device_type).contiguous()
+            everyone = mine.new_empty(self.mesh.size(mesh_dim), *mine.shape)
+            rows = [as_bytes(row) for row in everyone]
+            dist.all_gather(rows, as_bytes(mine), group=self.mesh.get_group(mesh_dim))
+            partials = reduce(everyone)
+        return partials.to(device)
+
+    def unify_replicas(self, local: torch.Tensor) -> None:
+        """Give all ranks that hold the same box the first one's values. Collective."""
+        for mesh_dim in range(self.mesh.ndim):
+            if mesh_dim not in self.cut_mesh_dims:
+                broadcast_first(local, self.mesh.get_group(mesh_dim), self.mesh.device_type)
+
+    @property
+    def _cut_shape(self) -> torch.Size:
+        return torch.Size([1]) if self.cuts and not self.shape else self.shape
+
+    @cached_property
+    def _specs(self) -> dict[torch.dtype, compat.DTensorSpec]:
+        return {}
+
+    @cached_property
+    def _coordinate(self) -> list[int]:
+        return list(self.mesh.get_coordinate() or ())
+
+    def _bare(self) -> Sharding:
+        # A placement that pointed back at the object caching it would be a reference cycle.
+        return Sharding(self.mesh, self.shape, self.cuts)
+
+
+class RowShard(Shard, compat.StridedShard):  # type: ignore[misc]
+    """A shard placement with explicit, uneven bounds.
+
+    It is a `Shard` so that scripts recognise it, and a `_StridedShard` because that makes
+    PyTorch ask it for its indices instead of assuming even chunks.
+    """
+
+    def __init__(self, sharding: Sharding, cut: Cut, mesh_dim: int) -> None:
+        Shard.__init__(self, cut.dim)
+        compat.StridedShard.__init__(self, cut.dim, split_factor=1)
+        self.sharding, self.cut, self.mesh_dim = sharding, cut, mesh_dim
+
+    def _local_shard_size_and_offset(  # type: ignore[override]
+        self, curr_local_size: int, num_chunks: int, rank: int, *_: Any, **__: Any
+    ) -> tuple[int, list[int]]:
+        if rank != self.sharding.position((self.mesh_dim,)):
+            raise NotImplementedError("mfsdp placements only report the calling rank's rows.")
+        # PyTorch applies placements in mesh order, and our cut comes last. So the first of our
+        # placements selects this rank's rows of every tensor-parallel piece.
+        if self.mesh_dim != min(self.cut.mesh_dims):
+            return curr_local_size, list(range(curr_local_size))
+        position = self.sharding.position(self.cut.mesh_dims)
+        rows = range(*self.cut.bounds[position : position + 2])
+        pieces = range(0, curr_local_size, max(self.cut.bounds[-1], 1))
+        indices = [piece + row for piece in pieces for row in rows]
+        return len(indices), indices
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowShard) and self.cut == other.cut
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        # PyTorch hashes placements to look up its sharding rules, which assume even chunks.
+        raise TypeError(
+            "A stock DTensor cannot compute with an mfsdp placement, whose shards are uneven. "
+            "Make tensors with torch.zeros_like(parameter) and copy_() into them."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowShard, (self.sharding, self.cut, self.mesh_dim)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> RowShard:
+        return self
+
+    def __repr__(self) -> str:
+        return f"RowShard(dim={self.cut.dim}, bounds={self.cut.bounds})"
+
+    __str__ = __repr__
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. Transports lack some dtypes, but none lacks bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type: str) -> None:
+    """Overwrite `tensor` with the values on the group's first rank."""
+    if group.size() == 1 or tensor.is_meta or not tensor.numel():
+        return
+    staged = tensor.to(device_type).contiguous()
+    dist.broadcast(as_bytes(staged), group=group, group_src=0)
+    if staged is not tensor:
+        tensor.copy_(staged)
+
+
+def _concatenate(
+    piece: torch.Tensor, dim: int, bounds: tuple[int, ...], mesh: DeviceMesh, mesh_dim: int
+) -> torch.Tensor:
+    rows = piece.movedim(dim, 0)
+    joined = rows.new_empty(bounds[-1] - bounds[0], *rows.shape[1:])
+    if not piece.is_meta:
+        group = mesh.get_group(mesh_dim)
+        parts = joined.tensor_split([bound - bounds[0] for bound in bounds[1:-1]])
+        parts[group.rank()].copy_(rows)
+        # An all-gather would pad every rank to the largest part, which may be the whole.
+        works = [
+            dist.broadcast(as_bytes(part), group=group, group_src=rank, async_op=True)
+            for rank, part in enumerate(parts)
+            if part.numel()
+        ]
+        for work in works:
+            work.wait()
+    return joined.movedim(0, dim).contiguous()

@@ -1,0 +1,89 @@
+"""Views of sharded tensors. Taking one never communicates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch_compat as compat
+from .operands import map_value
+from .sharding import Sharding
+from .tensor import LazyView, ShardedDTensor
+
+
+def alias(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    with compat.inference_mode_of(tensor):
+        if tensor._lazy_view is not None:
+            return ShardedDTensor._lazy(tensor._lazy_view, tensor)
+        return ShardedDTensor(tensor._local_tensor, tensor._sharding)
+
+
+def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Stays sharded where the ranks' rows are also whole rows of the new shape."""
+    tensor, size = args
+    if isinstance(size, torch.dtype) or not tensor._sharding.cuts:
+        return lazy(op, args, kwargs)
+    shape = op(_meta_like(tensor), size).shape
+    if shape == tensor.shape:
+        return alias(op, args, kwargs)
+    cut, *more_cuts = tensor._sharding.cuts
+    old_row, new_row = math.prod(tensor.shape[1:]), math.prod(shape[1:])
+    if more_cuts or cut.stock or cut.dim or not shape or not new_row:
+        return lazy(op, args, kwargs)
+    if any(bound * old_row % new_row for bound in cut.bounds):
+        return lazy(op, args, kwargs)
+    bounds = tuple(bound * old_row // new_row for bound in cut.bounds)
+    sharding = Sharding(tensor.device_mesh, shape, (cut._replace(bounds=bounds),))
+    with compat.inference_mode_of(tensor):
+        return ShardedDTensor(tensor._local_tensor.view(sharding.local_shape), sharding)
+
+
+def lazy(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Any other view is remembered, and applied to the whole tensor when something uses it."""
+    tensor, *rest = args
+    with compat.inference_mode_of(tensor):
+        if tensor._lazy_view is None and not tensor._sharding.cuts:
+            return map_value(
+                op(tensor._local_tensor, *rest, **kwargs),
+                lambda view: ShardedDTensor(view, Sharding(tensor.device_mesh, view.shape)),
+            )
+        base, earlier = tensor._lazy_view or (alias(op, args, kwargs), lambda whole: whole)
+
+        def apply(whole: torch.Tensor) -> Any:
+            return op(earlier(whole), *rest, **kwargs)
+
+        def part(index: int) -> Callable[[torch.Tensor], Any]:
+            return lambda whole: apply(whole)[index]
+
+        shaped = apply(_meta_like(base))
+        if isinstance(shaped, torch.Tensor):
+            return ShardedDTensor._lazy(LazyView(base, apply), shaped)
+        return [
+            ShardedDTensor._lazy(LazyView(base, part(i)), like) for i, like in enumerate(shaped)
+        ]
+
+
+def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor, *rest = args
+    if (
+        not isinstance(tensor, ShardedDTensor)
+        or tensor._sharding.cuts
+        or any(isinstance(value, (torch.Tensor, torch.UntypedStorage)) for value in rest)
+    ):
+        raise NotImplementedError(
+            f"{op} would change the shape or storage of a sharded tensor in place. "
+            "Use the out-of-place form, or copy_()."
+        )
+    local = op(tensor._local_tensor.detach(), *rest, **kwargs)
+    tensor._local_tensor = local
+    tensor._sharding = Sharding(tensor.device_mesh, local.shape)
+    tensor._spec = tensor._sharding.spec(local.dtype)
+    return compat.return_and_correct_aliasing(op, args, kwargs, tensor)
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -1,0 +1,264 @@
+"""Every private PyTorch name that this package uses, and every difference between versions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+__all__ = ["DTensorSpec", "OpOverload", "StridedShard", "return_and_correct_aliasing"]
+
+_C: Any = torch._C
+_TensorT = TypeVar("_TensorT", bound=torch.Tensor)
+_FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
+
+# Tensor subclasses
+
+# The descriptors under the `grad` and `data` properties that our subclasses override.
+raw_grad: Any = _C.TensorBase.grad
+raw_data: Any = _C.TensorBase.data
+without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+foreach_copy: Callable[..., Any] = torch._foreach_copy_
+foreach_norm: Callable[..., Any] = torch._foreach_norm
+
+
+def make_wrapper(
+    cls: type[_TensorT],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _TensorT:
+    wrapper: _TensorT = _C.TensorBase._make_wrapper_subclass(
+        cls, shape, strides=stride, dtype=dtype, device=device
+    )
+    return wrapper
+
+
+def make_spec(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: torch.Size,
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
+) -> DTensorSpec:
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, stride, dtype))
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if type(tensor) is DTensor else tensor
+
+
+def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def allow_foreach(cls: type[torch.Tensor]) -> None:
+    """Let optimizers and gradient clipping choose their foreach kernels for `cls`."""
+    _optimizer._foreach_supported_types.append(cls)
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+def is_composite(op: OpOverload) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
+
+
+@functools.cache
+def written_arguments(op: OpOverload) -> frozenset[int | str]:
+    """The positions and names of the arguments that `op` modifies."""
+    return frozenset(
+        key
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+        for key in (position, argument.name)
+    )
+
+
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = (argument.name for argument in op._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+# Storage and version counters
+
+
+def repoint_storage(storage: torch.UntypedStorage, memory: torch.Tensor | None) -> None:
+    """Make `storage`, and so all its views, read `memory`; with None, nothing."""
+    address, nbytes = (0, 0) if memory is None else (memory.data_ptr(), memory.nbytes)
+    borrowed: Any = storage
+    borrowed._swap_data_ptr_(
+        _C._construct_storage_from_data_pointer(address, storage.device, nbytes)
+    )
+    # The pointer owns nothing, and a view may outlive the model.
+    borrowed._mfsdp_memory = memory
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def tensor_users(tensor: torch.Tensor) -> int:
+    return int(tensor._use_count())
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(_C._is_alias_of(first, second))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    return tuple([tensor._version for tensor in tensors])
+
+
+def set_versions(tensors: tuple[torch.Tensor, ...], values: tuple[int, ...]) -> None:
+    _C._autograd._unsafe_set_version_counter(tensors, values)
+
+
+# Autograd
+
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+NO_GRAPH_TASK = -1
+
+
+def after_graph_task(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward ends. If that raises, it is dropped instead."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_newest_node(node: Any) -> bool:
+    """Whether autograd has recorded nothing since `node`, and so will run it first."""
+    return bool(node._sequence_nr() + 1 == _C._autograd._get_sequence_nr())
+
+
+def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    if target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
+def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_hook_tables(tensor: torch.Tensor, tables: tuple[Any, Any]) -> None:
+    """The tables are shared rather than copied, so that their handles still remove hooks."""
+    if tables[0]:
+        tensor._backward_hooks = tables[0]
+    if tables[1]:
+        tensor._post_accumulate_grad_hooks = tables[1]
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> Iterable[Callable[[torch.Tensor], None]]:
+    hooks = tensor._post_accumulate_grad_hooks
+    return list(hooks.values()) if hooks else ()
+
+
+class Bookkeeping:
+    """Hides the engine's own tensor operations from whatever the caller has switched on.
+
+    That is autograd, inference mode (buffers made under it could not train later), default
+    devices, and selective checkpointing, which expects a recomputation to repeat each operation.
+    """
+
+    def __enter__(self) -> None:
+        self._contexts: list[Any] = [_C.DisableTorchFunction()]
+        if torch.is_inference_mode_enabled():
+            self._contexts.append(torch.inference_mode(False))
+        if _C._len_torch_dispatch_stack() and _selective_checkpoint_active():
+            self._contexts.append(_python_dispatch._disable_current_modes())
+        self._grad_enabled = torch.is_grad_enabled()
+        for context in self._contexts:
+            context.__enter__()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)
+        _C._set_grad_enabled(self._grad_enabled)
+
+
+def _selective_checkpoint_active() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
+def inference_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A view must be an inference tensor exactly if its base is."""
+    if torch.is_inference_mode_enabled() == tensor.is_inference():
+        return contextlib.nullcontext()
+    return torch.inference_mode(tensor.is_inference())
+
+
+# torch.compile
+
+
+def never_compiled(function: _FunctionT) -> _FunctionT:
+    wrapped: _FunctionT = torch._disable_dynamo(function)
+    return wrapped
+
+
+def is_tracing() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def mark_managed(module: torch.nn.Module, managed: bool) -> None:
+    """Dynamo then treats parameters as graph inputs, which may change between calls."""
+    for flag in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+        if managed:
+            vars(module)[flag] = True
+        else:
+            vars(module).pop(flag, None)
+
+
+# Modules and meshes
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def before_load_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_load_state_dict_pre_hook(hook)
+
+
+def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    return mesh[names]._flatten("_".join(names))
+
+
+def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.ProcessGroup:
+    """A process group that only its own ranks need to create."""
+    group: dist.ProcessGroup = dist.new_group(
+        list(ranks), backend=dist.get_backend(parent), use_local_synchronization=True
+    )
+    return group
+
+
+def default_device_type() -> str:
+    return str(_C._get_accelerator().type)
