@@ -143,6 +143,7 @@ def test_a_bad_model_gets_one_line(refusal, models, tmp_path):
         folder = tmp_path / pattern.strip("*")
         return shutil.copytree(models / "plain", folder, ignore=shutil.ignore_patterns(pattern))
 
+    assert "./absent is not a folder" in refusal("--model", "./absent")
     assert "Cannot load" in refusal("--model", without("config.json"))
     assert "model.safetensors" in refusal("--model", without("*safetensors"))
     assert "tokenizer" in refusal("--model", without("token*"))

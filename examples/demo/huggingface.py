@@ -18,6 +18,8 @@ from .options import InputError
 class Pretrained:
     def __init__(self, name: str, context: int) -> None:
         self.name = name
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise InputError(f"{name} is not a folder. Check the --model path.")
         if dist.is_torchelastic_launched():
             transformers.logging.disable_progress_bar()  # One bar per rank is noise.
         with explaining_failure(name):
