@@ -25,7 +25,7 @@ _INLINE_BYTES = 512
 _FRAME = struct.Struct(f"<HQ{MAX_HEADER_BYTES}s{_INLINE_BYTES}s")  # Two lengths, header, payload.
 _NOTICE = struct.Struct("<?2047s")  # Whether the rank aborted or merely closed, and its reason.
 _FRAME_TAG, _OVERFLOW_TAG, _NOTICE_TAG, _PROBE_TAG = range(4)
-_SPIN_SECONDS = 0.0002
+_SPIN_SECONDS = 0.0005
 # A peer may leave just after an operation that is about to finish here as well.
 _GRACE_SECONDS = 1.0
 

@@ -93,10 +93,9 @@ def check_tensor(tensor: torch.Tensor, role: str, device: torch.device) -> None:
             f"`{role}` is on {tensor.device}, but this backend serves {device}. "
             "Move the tensor, or open the backend with that `device`."
         )
-    if tensor.layout is not torch.strided or not tensor.is_contiguous() or tensor.is_conj():
+    if not tensor.is_contiguous() or tensor.is_conj():
         raise ValueError(f"`{role}` must be dense, contiguous and not lazily conjugated. Copy it.")
-    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    if tensor.untyped_storage().nbytes() < end and tensor.numel():
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise ValueError(f"The storage of `{role}` has been released. Allocate it again.")
 
 

@@ -5,8 +5,6 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -15,13 +13,14 @@ from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._errors import SelectionError
 from mfsdp_comm._lobby import meet
 from mfsdp_comm._operation import Operation
-from mfsdp_comm._shm import transfers
 from mfsdp_comm._shm.control import CONTROL_BYTES, INLINE_BYTES, NO_SEGMENT, Control, pack_note
 from mfsdp_comm._shm.faults import Faults, Process
 from mfsdp_comm._shm.memory import Segment, SegmentTable, offer, stride_for
 from mfsdp_comm._shm.queue import Queue
-from mfsdp_comm._shm.transfers import Steps
+from mfsdp_comm._shm.transfers import Route, Steps, gather_staged
 from mfsdp_comm._torch_compat import is_fake
+
+_ROUTES_KEPT = 2048
 
 
 class ShmBackend(Backend):
@@ -52,6 +51,7 @@ class ShmBackend(Backend):
         self._queue = Queue(self, self._control, self._faults)
         self._segments = SegmentTable()
         self._allocations = 0
+        self._routes: dict[tuple[bytes, int, int, int], tuple[Route, bytes]] = {}
 
     def _connect(self) -> tuple[Segment, list[Process]]:
         """Map the control block. Whatever fails, each rank attends both meetings."""
@@ -88,6 +88,7 @@ class ShmBackend(Backend):
             segment = Segment(ticket, stride, self.rank, self.world_size, self._allocations)
             self._exchange(b"", header)
         self._segments.add(segment)
+        self._routes.clear()  # Some are for freed memory, and would pile up as models come and go.
         return segment.own_part(max(nbytes, 1))[:nbytes]
 
     def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle:
@@ -95,40 +96,38 @@ class ShmBackend(Backend):
         own = whole + op.offsets[self.rank] * op.dtype.itemsize
         if shard.data_ptr() != own:
             ctypes.memmove(own, shard.data_ptr(), shard.nbytes)
-        return self._submit(partial(transfers.gather, self._control, whole), whole, op, output)
+        route, note, segment = self._route(op, whole, own)
+        # Storages are held rather than tensors, which their owner may point elsewhere meanwhile.
+        buffers = segment, output.untyped_storage()
+        return self._queue.submit(op.header, note, route.gather, segment is not None, buffers)
 
     def _reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
-        whole = full.data_ptr()
-        move = partial(transfers.reduce, self._control, shard.data_ptr(), whole)
-        return self._submit(move, whole, op, full, shard)
+        route, note, segment = self._route(op, full.data_ptr(), shard.data_ptr())
+        buffers = segment, full.untyped_storage(), shard.untyped_storage()
+        return self._queue.submit(op.header, note, route.reduce, segment is not None, buffers)
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         whole = tensor.data_ptr()
-        move = partial(transfers.reduce_then_gather, self._control, whole)
-        return self._submit(move, whole, op, tensor)
+        own = whole + op.offsets[self.rank] * op.dtype.itemsize
+        route, note, segment = self._route(op, whole, own)
+        buffers = segment, tensor.untyped_storage()
+        transfer = route.reduce_then_gather
+        return self._queue.submit(op.header, note, transfer, segment is not None, buffers)
 
-    def _submit(
-        self,
-        move: Callable[[int | None, Operation], Steps],
-        whole: int,
-        op: Operation,
-        *tensors: torch.Tensor,
-    ) -> Handle:
+    def _route(self, op: Operation, whole: int, shard: int) -> tuple[Route, bytes, Segment | None]:
+        """The route, the note that tells peers where our buffer is, and the buffer's segment."""
         segment = self._segments.find(whole)
-        if segment is None:
-            note = pack_note(op.header, NO_SEGMENT, 0)
-            stride = None if self.world_size > 1 else 0  # Alone, there is nothing to stage.
-        else:
-            note = pack_note(op.header, segment.serial, whole - segment.own)
-            stride = segment.stride
-        return self._queue.submit(
-            op.header,
-            note,
-            lambda _, same_place: move(stride if same_place else None, op),
-            shared=segment is not None,
-            # Storages rather than tensors, which their owner may point elsewhere meanwhile.
-            buffers=(segment, [tensor.untyped_storage() for tensor in tensors]),
-        )
+        # Serials are never reused, so an address that now lies in other memory misses the cache.
+        serial = NO_SEGMENT if segment is None else segment.serial
+        key = op.header, whole, shard, serial
+        known = self._routes.get(key)
+        if known is None:
+            if len(self._routes) >= _ROUTES_KEPT:
+                self._routes.clear()
+            stride, position = (segment.stride, whole - segment.own) if segment else (None, 0)
+            route = Route(self._control, op, whole, shard, stride)
+            known = self._routes[key] = route, pack_note(op.header, serial, position)
+        return known[0], known[1], segment
 
     def _exchange(self, payload: bytes, header: bytes) -> list[bytes]:
         payloads: list[bytes] = []
@@ -154,7 +153,7 @@ class ShmBackend(Backend):
         address = ctypes.addressof(joined)
         ctypes.memmove(address + offsets[self.rank], payload, len(payload))
         op = Operation(b"", torch.uint8, sizes, offsets, even=False)
-        yield from transfers.gather(self._control, address, None, op)
+        yield from gather_staged(self._control, address, op)
         payloads += [
             ctypes.string_at(address + offset, size)
             for offset, size in zip(offsets, sizes, strict=True)
@@ -167,7 +166,7 @@ class ShmBackend(Backend):
         if hasattr(self, "_queue"):
             self._queue.drop_pending()
             self._faults.stop()
-            del self._queue, self._faults, self._control
+            del self._queue, self._faults, self._control, self._routes
 
 
 def _cannot_share(error: OSError) -> SelectionError:

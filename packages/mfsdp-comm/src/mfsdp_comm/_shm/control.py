@@ -33,6 +33,7 @@ _STAGES_AT = _RING_AT + RING_SLOTS * _SLOT_BYTES
 CONTROL_BYTES = _STAGES_AT + 2 * STAGE_BYTES
 
 NO_SEGMENT = -1
+_SPINS = range(300)
 
 
 class Note(NamedTuple):
@@ -68,6 +69,17 @@ class Control:
         for words in self._peer_words:  # noqa: SIM110 (all() is three times as slow)
             if words[word] < target:
                 return False
+        return True
+
+    def reached_soon(self, word: int, target: int) -> bool:
+        """Like `reached`, after spinning for some microseconds: peers are often just behind."""
+        for words in self._peer_words:
+            if words[word] < target:
+                for _ in _SPINS:
+                    if words[word] >= target:
+                        break
+                else:
+                    return False
         return True
 
     def behind(self, word: int, target: int) -> list[int]:

@@ -15,8 +15,9 @@ from mfsdp_comm._shm.transfers import Steps
 
 _SPIN_SECONDS = 0.001
 
-# Makes an operation's steps from its position and whether all ranks posted identical notes.
-Transfer = Callable[[int, bool], Steps]
+# Moves the data, given the operation's position and whether all ranks posted identical notes.
+# Returns the remaining steps, or None if it could finish without waiting.
+Transfer = Callable[[int, bool], Steps | None]
 
 
 class Task(Handle):
@@ -54,7 +55,7 @@ class Queue:
         _queues.add(self)
 
     def submit(
-        self, header: bytes, note: bytes, transfer: Transfer, *, shared: bool, buffers: object
+        self, header: bytes, note: bytes, transfer: Transfer, shared: bool, buffers: object
     ) -> Task:
         """Queue `transfer`. `shared` says that peers can read the buffer which `note` locates."""
         task = Task(self, self._issued, header)
@@ -81,7 +82,11 @@ class Queue:
                         return
                 else:
                     return
-                if condition is None or self._do_other_work():
+                if condition is None or (
+                    condition != last and self._control.reached_soon(*condition)
+                ):
+                    continue
+                if self._do_other_work():
                     continue
                 if patience is None or condition != last:
                     patience, last = Patience(self._backend.group, _SPIN_SECONDS), condition
@@ -152,6 +157,8 @@ class Queue:
         if not identical:
             self._faults.check_headers(index, task.header)
         task.lent = identical and shared
-        yield from transfer(index, identical)
+        steps = transfer(index, identical)
+        if steps is not None:
+            yield from steps
         if task.lent:
             self._faults.check_no_abort(task.header)

@@ -1,7 +1,7 @@
 """Moving the data. Buffers are raw addresses; the queue keeps their tensors alive.
 
 Where every rank's buffer is at the same place in one segment, a rank reads its peers' directly,
-`stride` bytes apart. Otherwise (`stride` is None) the data passes through the control block.
+`stride` bytes apart. Otherwise the data passes through the control block.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,34 +19,49 @@ Steps = Iterator[tuple[int, int]]
 _ACCUMULATOR_NUMEL = 1 << 15
 
 
-def gather(control: Control, whole: int, stride: int | None, op: Operation) -> Steps:
-    """Fill the peers' slices of `whole`; this rank's is already there."""
-    if stride is None:
-        yield from _gather_staged(control, whole, op)
-        return
-    size = op.dtype.itemsize
-    for peer in control.peers:
-        here = whole + op.offsets[peer] * size
-        memmove(here, here + (peer - control.rank) * stride, op.counts[peer] * size)
+class Route:
+    """An operation on particular addresses. Steady steps repeat these, so routes are cached.
 
+    `stride` is that of the segment which holds `whole`, or None for other memory.
+    """
 
-def reduce(control: Control, shard: int, whole: int, stride: int | None, op: Operation) -> Steps:
-    """Sum this rank's slice of every rank's `whole` into `shard`."""
-    if stride is None:
-        yield from _reduce_staged(control, shard, whole, op)
-        return
-    own = whole + op.offsets[control.rank] * op.dtype.itemsize
-    others = [own + (peer - control.rank) * stride for peer in control.peers]
-    _sum(shard, own, others, op.counts[control.rank], op.dtype)
+    def __init__(
+        self, control: Control, op: Operation, whole: int, shard: int, stride: int | None
+    ) -> None:
+        self._control, self._op, self._whole, self._shard = control, op, whole, shard
+        # Alone, a rank has nothing to stage.
+        self._direct = stride is not None or not control.peers
+        size = op.dtype.itemsize
+        self._own = whole + op.offsets[control.rank] * size
+        distances = [(peer - control.rank) * (stride or 0) for peer in control.peers]
+        slices = [(whole + op.offsets[p] * size, op.counts[p] * size) for p in control.peers]
+        self._addends = [self._own + distance for distance in distances]
+        self._copies = [
+            (here, here + distance, nbytes)
+            for (here, nbytes), distance in zip(slices, distances, strict=True)
+        ]
 
+    def gather(self, index: int, same_place: bool) -> Steps | None:
+        """Fill the peers' slices of the whole buffer; this rank's is already there."""
+        if not (same_place and self._direct):
+            return gather_staged(self._control, self._whole, self._op)
+        for destination, source, nbytes in self._copies:
+            memmove(destination, source, nbytes)
+        return None
 
-def reduce_then_gather(control: Control, whole: int, stride: int | None, op: Operation) -> Steps:
-    """Each element is summed by one rank and copied by the rest, so all get the same bits."""
-    shard = whole + op.offsets[control.rank] * op.dtype.itemsize
-    yield from reduce(control, shard, whole, stride, op)
-    if stride is not None:
-        yield from _barrier(control)
-    yield from gather(control, whole, stride, op)
+    def reduce(self, index: int, same_place: bool) -> Steps | None:
+        """Sum this rank's slice of every rank's whole buffer into the shard."""
+        op = self._op
+        if not (same_place and self._direct):
+            return _reduce_staged(self._control, self._shard, self._whole, op)
+        _sum(self._shard, self._own, self._addends, op.counts[self._control.rank], op.dtype)
+        return None
+
+    def reduce_then_gather(self, index: int, same_place: bool) -> Steps:
+        """Each element is summed by one rank and copied by the rest, so all get the same bits."""
+        # Staging has barriers of its own. Without it, we must wait for the peers' sums.
+        yield from self.reduce(index, same_place) or _barrier(self._control)
+        yield from self.gather(index, same_place) or ()
 
 
 def _barrier(control: Control) -> Steps:
@@ -63,7 +78,7 @@ def _pieces(op: Operation, piece_bytes: int) -> Iterator[tuple[int, list[int]]]:
         yield start, [max(0, min(size - start, piece_bytes)) for size in sizes]
 
 
-def _gather_staged(control: Control, whole: int, op: Operation) -> Steps:
+def gather_staged(control: Control, whole: int, op: Operation) -> Steps:
     rank = control.rank
     slices = [whole + offset * op.dtype.itemsize for offset in op.offsets]
     for start, sizes in _pieces(op, STAGE_BYTES):
