@@ -33,7 +33,7 @@ WORKLOADS = {
     for workload in (
         # name, hidden, ffn, layers, vocabulary, tokens, steps
         Workload("comm-bound", 512, 1376, 8, 8192, 64, 5),
-        Workload("compute-bound", 512, 1376, 8, 8192, 512, 3),
+        Workload("compute-bound", 512, 1376, 8, 8192, 512, 2),
         Workload("many-small", 64, 176, 48, 512, 64, 9),
     )
 }
