@@ -118,6 +118,9 @@ class TorchBackend(Backend):
                     work.wait()
             if started.finish is not None:
                 started.finish()
+            if self._on_gloo and self.device.type != "cpu":
+                # Gloo has blocked the host already. This makes one wait serve every stream.
+                torch.accelerator.current_stream(self.device).synchronize()
         except CommunicationError as error:
             self._fail(error)
             raise
@@ -155,6 +158,6 @@ class _TorchHandle(Handle):
         if self._started is None:
             return
         self._backend._wait(self._started, self._header)
-        # On a GPU the work is kept: a later wait may be for another stream.
-        if self._backend.device.type == "cpu":
+        # Work that only orders a stream is kept: a later wait may be for another stream.
+        if self._backend._on_gloo or self._backend.device.type == "cpu":
             self._started = None

@@ -69,7 +69,8 @@ class LateBackend(HostileBackend):
         self._claims: list[_Claim] = []
 
     def discard(self, tensor: torch.Tensor) -> None:
-        if tensor.is_contiguous():
+        # After a fault, clean-up may discard buffers whose waits can no longer succeed.
+        if self.usable and tensor.is_contiguous():
             self._check_unclaimed(tensor, "discard")
         super().discard(tensor)
 
