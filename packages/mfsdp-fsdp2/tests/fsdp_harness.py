@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm.testing import EarlyBackend, LateBackend, ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
+from mfsdp_fsdp2._tensor import ShardedDTensor
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -100,6 +101,15 @@ def assert_same(actual, expected, name="", **tolerance):
         )
 
 
+def assert_same_rows(actual, expected, name, **tolerance):
+    """Like `assert_same`, but each rank checks its own rows, which needs no communication."""
+    if isinstance(actual, ShardedDTensor) and expected is not None:
+        assert actual.shape == expected.shape, name
+        rows = actual._sharding.local_copy(expected.detach())
+        actual, expected = actual.detach().to_local(), rows
+    assert_same(actual, expected, name, **tolerance)
+
+
 class Twins:
     """A sharded model, and a plain copy that trains on all the ranks' batches in this process."""
 
@@ -179,9 +189,9 @@ class Twins:
 
     def assert_gradients(self):
         for name, actual, expected in self.pairs():
-            assert_same(actual.grad, expected.grad, f"{name}.grad", **self.tolerance)
+            assert_same_rows(actual.grad, expected.grad, f"{name}.grad", **self.tolerance)
 
     def assert_weights(self):
         expected = self.plain.state_dict()
         for name, actual in zip(expected, self.model.state_dict().values(), strict=True):
-            assert_same(actual, expected[name], name, **self.tolerance)
+            assert_same_rows(actual, expected[name], name, **self.tolerance)
