@@ -69,6 +69,14 @@ class Backend(ABC):
         """Why this process cannot use the backend on `device`, with the cure; None if it can."""
         return None
 
+    @classmethod
+    def diagnose(cls, device: torch.device) -> dict[str, str]:
+        """Facts for `mfsdp-comm preflight` to show and compare between nodes, such as versions.
+
+        Local, and called even where the backend is unavailable.
+        """
+        return {}
+
     @property
     def usable(self) -> bool:
         """False once this rank has closed the backend, aborted it or seen it fail."""

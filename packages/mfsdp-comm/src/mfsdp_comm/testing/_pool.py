@@ -142,7 +142,7 @@ class RankPool:
 
     def _start(self) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED + ["pytest"] * ("pytest" in sys.modules))
+        context.set_forkserver_preload(_modules_to_preload())
         self._folder = Path(tempfile.mkdtemp(prefix="mfsdp-ranks-"))
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
@@ -206,6 +206,12 @@ class RankPool:
                 report = "finished."
             reports.append(f"Rank {index} {report}")
         return RankError("\n".join(reports))
+
+
+def _modules_to_preload() -> list[str]:
+    """What the fork server imports once, so that ranks do not at every restart."""
+    ours = [name for name in list(sys.modules) if name.startswith("mfsdp_") and "." not in name]
+    return _PRELOADED + ours + ["pytest"] * ("pytest" in sys.modules)
 
 
 def _unwrap(outcome: _Outcome | None) -> Any:
