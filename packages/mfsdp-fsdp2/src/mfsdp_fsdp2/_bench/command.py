@@ -30,7 +30,7 @@ from .workloads import WORKLOADS
 )
 @click.option("--backend", metavar="NAME", help="Backend for mfsdp, as in fully_shard.")
 @click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
-@click.option("--steps", type=click.IntRange(min=2), help="Steps to time, instead of 2 to 9.")
+@click.option("--steps", type=click.IntRange(min=2), help="Steps to time, instead of 2 to 7.")
 @click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
 @click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")

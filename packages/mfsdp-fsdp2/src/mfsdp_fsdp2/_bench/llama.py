@@ -42,8 +42,9 @@ class Llama(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.embedding(tokens[:, :-1])
+        rotation = self.rotation[: hidden.shape[1]]
         for block in self.blocks:
-            hidden = block(hidden, self.rotation)
+            hidden = block(hidden, rotation)
         logits = self.head(self.norm(hidden))
         return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+# Step 0 is not timed. It only creates state, which a short sequence does as well as a long one.
+FIRST_STEP_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -25,7 +28,8 @@ class Workload:
         """
         generator = torch.Generator().manual_seed(step << 16 | rank)
         frequencies = 1 / torch.arange(1, self.vocabulary + 1)
-        return torch.multinomial(frequencies[None], self.tokens + 1, True, generator=generator)
+        length = self.tokens if step else min(self.tokens, FIRST_STEP_TOKENS)
+        return torch.multinomial(frequencies[None], length + 1, True, generator=generator)
 
 
 WORKLOADS = {
@@ -34,6 +38,6 @@ WORKLOADS = {
         # name, hidden, ffn, layers, vocabulary, tokens, steps
         Workload("comm-bound", 512, 1376, 8, 8192, 64, 5),
         Workload("compute-bound", 512, 1376, 8, 8192, 512, 2),
-        Workload("many-small", 64, 176, 48, 512, 64, 9),
+        Workload("many-small", 64, 176, 48, 512, 64, 7),
     )
 }
