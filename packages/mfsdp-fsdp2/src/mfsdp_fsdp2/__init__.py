@@ -8,6 +8,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
 )
 
+from ._attach import attach
 from ._full_parameters import full_parameters, unshard_model
 from ._fully_shard import fully_shard
 from ._module import register_fsdp_forward_method
@@ -19,6 +20,7 @@ __all__ = [
     "FSDPModule",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "attach",
     "full_parameters",
     "fully_shard",
     "load_safetensors",

@@ -262,3 +262,65 @@ def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.Proces
 
 def default_device_type() -> str:
     return str(_C._get_accelerator().type)
+
+
+# Stock FSDP2, for `attach`
+
+
+class StockUnit:
+    """Parameters that stock FSDP2 gathers and reduces together."""
+
+    def __init__(self, state: Any, group: Any) -> None:
+        self._state, self._group = state, group
+        self.device: torch.device = group.device
+
+    @classmethod
+    def all_of(cls, module: Any) -> dict[int, StockUnit]:
+        """By an identity that the modules of one `fully_shard([a, b])` call share."""
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:  # Older versions have at most one.
+            groups = filter(None, [state._fsdp_param_group])
+        return {id(group): cls(state, group) for group in groups}
+
+    def shard_group(self) -> dist.ProcessGroup | None:
+        """None under torch's `replicate`, which shards nothing."""
+        return getattr(self._group.mesh_info, "shard_process_group", None)
+
+    def group_after_forward(self) -> dist.ProcessGroup | None:
+        return getattr(self._group.post_forward_mesh_info, "shard_process_group", None)
+
+    def next_gather_group(self) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = self._group._all_gather_process_group
+        return group
+
+    def padded_parameters(self) -> list[tuple[int, torch.Tensor]]:
+        """Each parameter, after the number of elements in one rank's padded shard."""
+        parameters = self._group.fsdp_params
+        return [(p.padded_sharded_param_size.numel(), p.sharded_param) for p in parameters]
+
+    def precision(self) -> Any:
+        return self._group.mp_policy
+
+    def prefetch_depth(self) -> int:
+        state = self._state
+        return max(len(state._states_to_forward_prefetch), len(state._states_to_backward_prefetch))
+
+    def reduce_depth(self) -> int:
+        return int(getattr(self._group, "reduce_scatter_max_input_buffers", 1))
+
+    def divide_factor(self) -> float:
+        return float(self._group.gradient_divide_factor)
+
+    def copy_in_stream(self) -> Any:
+        return getattr(self._group.comm_ctx, "all_gather_copy_in_stream", None)
+
+    def custom_collectives(self) -> list[object]:
+        both = self._group._all_gather_comm, self._group._reduce_scatter_comm
+        defaults = ("DefaultAllGather", "DefaultReduceScatter")
+        return [each for each in both if type(each).__name__ not in defaults]
+
+    def set_collectives(self, all_gather: object, reduce_scatter: object) -> None:
+        """What `set_custom_all_gather` and its twin do, but they refuse per-parameter meshes."""
+        self._group._all_gather_comm = all_gather
+        self._group._reduce_scatter_comm = reduce_scatter

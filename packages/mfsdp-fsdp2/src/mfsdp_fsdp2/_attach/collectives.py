@@ -1,0 +1,177 @@
+"""One unit's all-gather and reduce-scatter, in the form that stock FSDP2 calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mfsdp_comm import Handle
+
+from .._torch_compat import StockUnit
+from .workspace import Slot, Slots, Workspace
+
+
+class _Loan:
+    """A slot that FSDP2 is using, seen as the tensor that it asked for."""
+
+    def __init__(self, slots: Slots, size: Sequence[int], dtype: torch.dtype) -> None:
+        nbytes = math.prod(size) * dtype.itemsize
+        self.slot: Slot = slots.take(nbytes)
+        self.tensor = self.slot.memory[:nbytes].view(dtype)
+        self.ended = False
+        self._slots = slots
+
+    def end(self) -> None:
+        if not self.ended:
+            self.ended = True
+            self._slots.give_back(self.slot)
+
+
+class AllGather:
+    def __init__(
+        self, unit: StockUnit, name: str, workspaces: Mapping[dist.ProcessGroup, Workspace]
+    ) -> None:
+        self._unit = unit
+        self._tag = f"gather of {name}"
+        self._workspaces = workspaces
+        self._loan: _Loan | None = None
+        for workspace in set(workspaces.values()):
+            workspace.gathering.append(unit)
+
+    def allocate(
+        self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        # A unit has one gather at a time, so an earlier one was abandoned after an exception.
+        if self._loan is not None:
+            self._loan.end()
+        workspace = self._workspaces[self._unit.next_gather_group()]
+        workspace.prepare()
+        self._loan = _Loan(workspace.gather_slots, size, dtype)
+        return self._loan.tensor
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work:
+        """Asynchronous whatever `async_op` says: FSDP2 waits for any `Work` before copying out."""
+        assert self._loan is not None
+        backend = self._workspaces[group].backend
+        handle = backend.all_gather(output_tensor, input_tensor, tag=self._tag)
+        return _Gathering(handle, self._loan, self._unit)
+
+
+class _Gathering(dist.Work):
+    def __init__(self, handle: Handle, loan: _Loan, unit: StockUnit) -> None:
+        super().__init__()
+        self._handle, self._loan, self._unit = handle, loan, unit
+        loan.slot.reclaim = handle.wait
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        handle, unit = self._handle, self._unit
+        handle.wait_readable()
+        if self._loan.ended:
+            return True
+        reader = _current_stream(unit)
+
+        def reclaim() -> None:
+            handle.wait()
+            # FSDP2 orders its own gather streams after the copy-out. Waiting for all of the
+            # reader's work there would end the overlap with computation.
+            if (writer := _current_stream(unit)) not in (reader, unit.copy_in_stream()):
+                writer.wait_stream(reader)
+
+        # Nothing announces the copy-out, but FSDP2 issues it before it asks for memory again.
+        self._loan.slot.reclaim = reclaim
+        self._loan.end()
+        return True
+
+
+class ReduceScatter:
+    def __init__(
+        self, unit: StockUnit, name: str, group: dist.ProcessGroup, workspace: Workspace
+    ) -> None:
+        self._unit = unit
+        self._tag = f"reduction of the gradients of {name}"
+        self._group = group
+        self._workspace = workspace
+        self._loan: _Loan | None = None
+        workspace.reducing.append(unit)
+
+    def allocate(
+        self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """Called for the input and then for the output, which becomes `.grad` and is never ours."""
+        if self._loan is not None:
+            if math.prod(size) * self._group.size() == self._loan.tensor.numel():
+                return torch.empty(size, dtype=dtype, device=device)
+            self._loan.end()  # Abandoned after an exception.
+        self._workspace.prepare()
+        self._loan = _Loan(self._workspace.reduce_slots, size, dtype)
+        return self._loan.tensor
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        """FSDP2 discards any handle, so the result is ordered on the current stream here."""
+        loan, self._loan = self._loan, None
+        assert loan is not None
+        try:
+            self._check(loan, input_tensor, group)
+            self._reduce(loan, output_tensor, self._divisor(op))
+        finally:
+            loan.end()
+        self._workspace.finish_after_backward()
+
+    def _reduce(self, loan: _Loan, output: torch.Tensor, divisor: float) -> None:
+        backend, unit = self._workspace.backend, self._unit
+        # In place, because vendors want both ends in their memory. Scaling takes the result out.
+        own = loan.tensor.narrow(0, backend.rank * output.numel(), output.numel())
+        handle = backend.reduce_scatter(own, loan.tensor, tag=self._tag)
+        handle.wait_readable()
+        torch.div(own, divisor, out=output)
+        copied = _current_stream(unit).record_event()
+
+        def reclaim() -> None:
+            handle.wait()
+            _current_stream(unit).wait_event(copied)
+
+        loan.slot.reclaim = reclaim
+
+    def _check(self, loan: _Loan, input_tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+        if group is not self._group:
+            raise RuntimeError(
+                "attach gathers and reduces through one backend. Remove the call to "
+                "set_separate_reduce_scatter_group."
+            )
+        if input_tensor is not loan.tensor:
+            raise RuntimeError(
+                f"FSDP2 asked for the buffers of the {self._tag} in an order that attach does "
+                "not know. If an earlier backward failed, call attach again."
+            )
+
+    def _divisor(self, op: Any) -> float:
+        if op == dist.ReduceOp.SUM:
+            return 1
+        if op == dist.ReduceOp.AVG:
+            return self._group.size()
+        if op == dist.ReduceOp.PREMUL_SUM:
+            return self._unit.divide_factor()
+        raise NotImplementedError(
+            f"attach cannot reduce with {op}. Call set_force_sum_reduction_for_comms(True)."
+        )
+
+
+def _current_stream(unit: StockUnit) -> Any:
+    return torch.get_device_module(unit.device).current_stream()

@@ -1,0 +1,119 @@
+"""The communication memory that stock FSDP2's units take turns to use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from mfsdp_comm import Backend
+
+from .. import _torch_compat as compat
+
+_GRANULE_BYTES = 256
+
+
+@dataclass(eq=False)
+class Slot:
+    memory: torch.Tensor
+    # Orders the current stream after everything that the previous user may still do to it.
+    reclaim: Callable[[], None] | None = None
+
+
+class Slots:
+    """Ranks take and give back in the same order, so they agree on every slot without asking."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._free: list[Slot] = []  # The one that has rested longest comes first.
+
+    def add(self, nbytes: int) -> Slot:
+        self._free.append(Slot(self._backend.allocate(nbytes, torch.uint8)))
+        return self._free[-1]
+
+    def take(self, nbytes: int) -> Slot:
+        fitting = [slot for slot in self._free if slot.memory.nbytes >= nbytes]
+        if not fitting:
+            # Gathers started by hand, or parameters unfrozen later, go beyond the plan.
+            self._backend.reserve([_round_up(nbytes)])
+            fitting = [self.add(_round_up(nbytes))]
+        slot = min(fitting, key=lambda slot: slot.memory.nbytes)
+        self._free.remove(slot)
+        if slot.reclaim is not None:
+            slot.reclaim()
+            slot.reclaim = None
+        return slot
+
+    def give_back(self, slot: Slot) -> None:
+        self._free.append(slot)
+
+
+class Workspace:
+    """One backend and its slots, for the units that gather and reduce over its ranks."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.gather_slots, self.reduce_slots = Slots(backend), Slots(backend)
+        self.gathering: list[compat.StockUnit] = []
+        self.reducing: list[compat.StockUnit] = []
+        self._prepared = False
+        self._watched_backward = compat.NO_GRAPH_TASK
+
+    def prepare(self) -> None:
+        """Allocate at first use, when dtypes, freezing and prefetching are settled. Collective."""
+        if self._prepared:
+            return
+        # One gather is being copied out while the prefetched ones are under way.
+        live = 1 + max(1, *(unit.prefetch_depth() for unit in self.gathering))
+        gathers = sorted(map(_gather_bytes, self.gathering), reverse=True)[:live]
+        largest = max(map(_reduce_bytes, self.reducing), default=0)
+        depth = max((unit.reduce_depth() for unit in self.reducing), default=0)
+        reduces = [largest] * depth if largest else []
+        self.backend.reserve(gathers + reduces)
+        with compat.Bookkeeping():
+            for slots, sizes in ((self.gather_slots, gathers), (self.reduce_slots, reduces)):
+                for nbytes in sizes:
+                    slots.add(nbytes)
+        self._prepared = True
+
+    def finish_after_backward(self) -> None:
+        backward = compat.graph_task_id()
+        if backward == compat.NO_GRAPH_TASK:  # Pipeline schedules reduce outside autograd.
+            self._finish()
+        elif backward != self._watched_backward:
+            self._watched_backward = backward
+            compat.after_graph_task(self._finish)
+
+    def _finish(self) -> None:
+        # On GPUs this is where ranks compare the step's operations, before the optimizer runs.
+        self.backend.exchange(b"", tag="end of backward")
+        self.backend.step_finished()
+
+
+def _gather_bytes(unit: compat.StockUnit) -> int:
+    cast = unit.precision().param_dtype
+    shard = sum(
+        numel * (cast if cast and parameter.is_floating_point() else parameter.dtype).itemsize
+        for numel, parameter in unit.padded_parameters()
+    )
+    return _whole_bytes(unit, shard)
+
+
+def _reduce_bytes(unit: compat.StockUnit) -> int:
+    cast = unit.precision().reduce_dtype or unit.precision().param_dtype
+    shard = sum(
+        numel * (cast or parameter.dtype).itemsize
+        for numel, parameter in unit.padded_parameters()
+        if parameter.requires_grad
+    )
+    return _whole_bytes(unit, shard)
+
+
+def _whole_bytes(unit: compat.StockUnit, shard_bytes: int) -> int:
+    group = unit.shard_group()
+    assert group is not None
+    return _round_up(shard_bytes * group.size())
+
+
+def _round_up(nbytes: int) -> int:
+    return -(-nbytes // _GRANULE_BYTES) * _GRANULE_BYTES
