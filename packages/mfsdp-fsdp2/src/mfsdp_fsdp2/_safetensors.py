@@ -42,7 +42,7 @@ def load_safetensors(
             _check_match(_aliases(model), stored, strict, path)
         for unit in units:
             if any(each.sharded.is_meta for each in unit.parameters()):
-                for module in filter(None, (reference() for reference in unit.modules)):
+                for module in unit.modules():
                     module.to_empty(device=unit.settings.home(unit.mesh.device))
         if any(unit.settings.offload for unit in units):
             for buffer in model.buffers():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -232,8 +234,12 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def child_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
+def parameters_and_children(modules: list[torch.nn.Module]) -> Iterable[Any]:
+    tables = itertools.chain.from_iterable(map(_PARAMETERS_AND_CHILDREN, modules))
+    return itertools.chain.from_iterable(map(dict.values, tables))
+
+
+_PARAMETERS_AND_CHILDREN = operator.attrgetter("_parameters", "_modules")
 
 
 def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:

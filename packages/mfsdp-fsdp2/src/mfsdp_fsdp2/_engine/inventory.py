@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -31,10 +30,10 @@ class Inventory:
     def __init__(self, top: Unit) -> None:
         self.units: list[Unit] = []
         self.buffers: list[tuple[str, torch.Tensor]] = []
-        self._tables: list[dict[str, Any]] = []
+        self._modules: list[weakref.ref[nn.Module]] = []
         self._sites: list[tuple[str, Site, Unit]] = []
         self._visited: set[nn.Module] = set()
-        modules = [module for reference in top.modules if (module := reference()) is not None]
+        modules = top.modules()
         for index, module in enumerate(modules):
             self._visit(module, f"{index}." if len(modules) > 1 else "", None)
         top.name = f"the root module ({type(modules[0]).__name__})"
@@ -50,7 +49,8 @@ class Inventory:
         return self._form != self._present_form()
 
     def _present_form(self) -> tuple[list[int], list[Any]]:
-        members = itertools.chain.from_iterable(map(dict.values, self._tables))
+        modules = [module for reference in self._modules if (module := reference()) is not None]
+        members = compat.parameters_and_children(modules)
         sharded = [each.sharded for each in self._parameters]
         return list(map(id, members)), [(tensor.dtype, tensor.is_cpu) for tensor in sharded]
 
@@ -67,7 +67,7 @@ class Inventory:
             if enclosing is not None:
                 unit.parent, unit.own_root = weakref.ref(enclosing), None
         table = compat.parameter_table(module)
-        self._tables += [table, compat.child_table(module)]
+        self._modules.append(weakref.ref(module))
         self._sites += [(prefix + key, Site(table, key), unit) for key in table]
         self.buffers += module.named_buffers(prefix.removesuffix("."), recurse=False)
         for name, child in module.named_children():

@@ -32,7 +32,7 @@ class Unit:
         settings: Settings,
         ignored_sites: list[Site],
     ) -> None:
-        self.modules = [weakref.ref(module) for module in modules]
+        self._modules = [weakref.ref(module) for module in modules]
         self.groups, self.mesh, self.settings = groups, mesh, settings
         self.ignored_sites = ignored_sites
         self.name = type(modules[0]).__name__
@@ -56,6 +56,9 @@ class Unit:
 
     def __reduce__(self) -> NoReturn:
         self.__deepcopy__({})
+
+    def modules(self) -> list[nn.Module]:
+        return [module for reference in self._modules if (module := reference()) is not None]
 
     def outermost(self) -> Unit:
         parent = self.parent and self.parent()
