@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.optim import _muon
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -330,3 +331,12 @@ class StockUnit:
         """What `set_custom_all_gather` and its twin do, but they refuse per-parameter meshes."""
         self._group._all_gather_comm = all_gather
         self._group._reduce_scatter_comm = reduce_scatter
+
+
+# Optimizers
+
+# Torch's own arithmetic, so that our Muon equals the installed one.
+newton_schulz: Callable[..., torch.Tensor] = _muon._zeropower_via_newtonschulz
+adjust_muon_lr: Callable[[float, str | None, torch.Size], float] = _muon._adjust_lr
+# Raises on a CPU. On an accelerator it fails in the stream, and the host does not wait.
+assert_without_sync: Callable[[torch.Tensor, str], None] = torch._assert_async
