@@ -11,12 +11,14 @@ from mfsdp_comm import _collectives
 from mfsdp_comm._backend import ALIGNMENT, Backend, Handle
 from mfsdp_comm._channel import Channel
 from mfsdp_comm._collectives import Started
-from mfsdp_comm._errors import CommunicationError, SelectionError
+from mfsdp_comm._errors import CommunicationError, SelectionError, readable
 from mfsdp_comm._journal import DIGEST_BYTES, Journal, first_difference
 from mfsdp_comm._operation import Operation
+from mfsdp_comm._patience import Patience
 from mfsdp_comm._torch_compat import is_fake, transports
 
 _WAIT_SLICE = timedelta(seconds=1)
+_SPIN_SECONDS = 0.05
 
 
 class TorchBackend(Backend):
@@ -138,6 +140,24 @@ class TorchBackend(Backend):
                     work.wait()  # Raises the work's own error, unless it finished just now.
                     return
             self._channel.raise_if_aborted(header)
+
+    def _poll(self, done: Callable[[], bool], header: bytes) -> None:
+        """Block until `done()`, for vendor work that no watchdog covers. Raises on a fault."""
+        patience = Patience(self.group, _SPIN_SECONDS)
+        while not done():
+            if not patience.pause():
+                continue
+            try:
+                self._channel.raise_if_lost(set(range(self.world_size)) - {self.rank}, header)
+                self._channel.raise_if_aborted(header)
+                if timeout := patience.expired_timeout():
+                    raise CommunicationError(
+                        f"Waited {timeout:g} s, the process group's timeout, for "
+                        f"{readable(header)}. Look for a rank that is stuck or runs something else."
+                    )
+            except CommunicationError as error:
+                self._fail(error)
+                raise
 
     def _notify_peers(self, reason: str | None) -> None:
         self._channel.notify(reason)
