@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 from mfsdp_fsdp2._bench.engines import ENGINES, Engine, build_ddp
-from mfsdp_fsdp2._bench.measure import Measurement
+from mfsdp_fsdp2._bench.measure import Measurement, rounds_within
 from mfsdp_fsdp2._bench.memory import IS_MEASURABLE
 from mfsdp_fsdp2._bench.report import compare, format_table
 from mfsdp_fsdp2._bench.workloads import WORKLOADS
@@ -135,6 +135,10 @@ def test_a_lone_engine_does_not_claim_agreement():
 
     assert result.exit_code == 0, result.output
     assert "not compared" in result.stderr
+
+
+def test_the_slowest_machine_still_times_enough_steps_for_a_spread():
+    assert list(rounds_within(seconds=0)) == [0, 1]
 
 
 def test_the_table_shows_medians_and_their_ratios():

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import click
 
 from .engines import ENGINES, Engine
-from .measure import measure
+from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, measure
 from .rank import Job
 from .report import Comparison, compare, describe_machine, format_table
 from .team import RankError
@@ -30,7 +30,11 @@ from .workloads import WORKLOADS
 )
 @click.option("--backend", metavar="NAME", help="Backend for mfsdp, as in fully_shard.")
 @click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
-@click.option("--steps", type=click.IntRange(min=2), help="Steps to time, instead of 2 to 7.")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=FEWEST_STEPS),
+    help=f"Steps to time, instead of as many as fit in {SECONDS_PER_WORKLOAD} s per workload.",
+)
 @click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
 @click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")
@@ -55,10 +59,9 @@ def bench(
         click.echo(f"{machine}; {ranks} ranks of one thread")
     comparisons = []
     for name in dict.fromkeys(workload_names or WORKLOADS):
-        usual = WORKLOADS[name]
-        workload = replace(usual, layers=layers or usual.layers, steps=steps or usual.steps)
+        workload = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
         try:
-            measurements = measure([Job(each, workload, backend, ranks) for each in engines])
+            measurements = measure([Job(each, workload, backend, ranks) for each in engines], steps)
         except RankError as error:
             trace = f"\n{error.trace}" if with_trace else ""
             raise click.ClickException(f"{error}{trace}") from error

@@ -1,6 +1,8 @@
 """Runs the engines on one workload, taking turns so that a noisy machine slows all alike."""
 
 import statistics
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -10,6 +12,9 @@ from . import memory
 from .engines import Engine
 from .rank import Job, Rank
 from .team import Team, start_team
+
+SECONDS_PER_WORKLOAD = 12
+FEWEST_STEPS = 2
 
 
 @dataclass
@@ -21,19 +26,29 @@ class Measurement:
     losses: list[float] = field(default_factory=list)  # The mean over ranks, for every step.
 
 
-def measure(jobs: list[Job]) -> list[Measurement]:
+def measure(jobs: list[Job], steps: int | None) -> list[Measurement]:
     """Run jobs that share a workload. The first step creates optimizer state, and is not timed."""
-    workload = jobs[0].workload
     with ExitStack() as cleanup:
         teams = [cleanup.enter_context(start_team(job)) for job in jobs]
         # Teams share pages with one another, so start-up memory settles only once all are up.
         recorders = [Recorder(team) for team in teams]
         for recorder in recorders:
             recorder.build()
-        for step in tqdm(range(1 + workload.steps), workload.name, leave=False, disable=None):
+            recorder.step(timed=False)
+        rounds = range(steps) if steps else rounds_within(SECONDS_PER_WORKLOAD)
+        for _ in tqdm(rounds, jobs[0].workload.name, unit="round", leave=False, disable=None):
             for recorder in recorders:
-                recorder.step(timed=step > 0)
+                recorder.step(timed=True)
     return [recorder.measurement for recorder in recorders]
+
+
+def rounds_within(seconds: float) -> Iterator[int]:
+    """Count while time remains, so that a fast machine takes more samples than a slow one."""
+    deadline = time.monotonic() + seconds
+    done = 0
+    while done < FEWEST_STEPS or time.monotonic() < deadline:
+        yield done
+        done += 1
 
 
 class Recorder:

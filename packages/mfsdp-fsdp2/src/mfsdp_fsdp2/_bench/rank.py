@@ -17,7 +17,7 @@ from .engines import Engine, Trainer
 from .workloads import Workload
 
 TIME_LIMIT = timedelta(minutes=5)
-REHEARSAL = Workload("rehearsal", hidden=64, ffn=64, layers=2, vocabulary=64, tokens=16, steps=0)
+REHEARSAL = Workload("rehearsal", hidden=64, ffn=64, layers=2, vocabulary=64, tokens=16)
 
 
 @dataclass(frozen=True)

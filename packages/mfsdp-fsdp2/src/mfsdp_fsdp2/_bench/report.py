@@ -85,7 +85,7 @@ def format_table(comparison: Comparison) -> str:
     workload = comparison.workload
     title = (
         f"{workload.name}: {workload.layers} layers of width {workload.hidden}, "
-        f"{workload.tokens} tokens per rank, median of {workload.steps} steps"
+        f"{workload.tokens} tokens per rank, median of {len(comparison.engines[0].steps_ms)} steps"
     )
     line = "{:<10}{:<9}{:>9}{:>8}{:>12}{:>10}{:>10}{:>11}".format
     header = line(

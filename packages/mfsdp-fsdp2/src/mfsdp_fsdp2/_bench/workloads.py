@@ -18,7 +18,6 @@ class Workload:
     layers: int
     vocabulary: int
     tokens: int
-    steps: int  # How many to time: fewer where they are slow.
 
     def batch(self, step: int, rank: int) -> torch.Tensor:
         """Return token ids of shape (1, tokens + 1), the same for every engine.
@@ -35,9 +34,8 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        # name, hidden, ffn, layers, vocabulary, tokens, steps
-        Workload("comm-bound", 512, 1376, 8, 8192, 64, 5),
-        Workload("compute-bound", 512, 1376, 8, 8192, 512, 2),
-        Workload("many-small", 64, 176, 48, 512, 64, 7),
+        Workload("comm-bound", hidden=512, ffn=1376, layers=8, vocabulary=8192, tokens=64),
+        Workload("compute-bound", hidden=512, ffn=1376, layers=8, vocabulary=8192, tokens=512),
+        Workload("many-small", hidden=64, ffn=176, layers=48, vocabulary=512, tokens=64),
     )
 }
