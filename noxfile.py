@@ -25,6 +25,7 @@ nox.options.default_venv_backend = "none"
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
     prepare(session, "pytest", "pytest-timeout", "hypothesis", "transformers", "peft", "accelerate")
+    session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
     session.run(BIN / "pytest", *session.posargs)
 
 
@@ -54,6 +55,48 @@ def bench(session: nox.Session) -> None:
     """Compare mfsdp with DDP and stock FSDP2. Arguments go to `mfsdp-fsdp2 bench`."""
     prepare(session)
     session.run(BIN / "mfsdp-fsdp2", "bench", *session.posargs)
+
+
+@nox.session
+def nvidia(session: nox.Session) -> None:
+    """Test on this machine's NVIDIA GPUs, with its own torch. Arguments go to pytest."""
+    run_on_devices(session, "nvidia")
+
+
+@nox.session
+def amd(session: nox.Session) -> None:
+    """Test on this machine's AMD GPUs, with its own torch and MORI. Arguments go to pytest."""
+    run_on_devices(session, "amd")
+
+
+def run_on_devices(session: nox.Session, vendor: str) -> None:
+    """Our packages go into a folder of their own, so the machine's Python stays as it is."""
+    python = os.environ.get("PYTHON") or "python3"
+    build = "hip" if vendor == "amd" else "cuda"
+    probe = f"import torch; print('usable', bool(torch.version.{build}), torch.cuda.is_available())"
+    answer = session.run(python, "-c", probe, silent=True, success_codes=[0, 1], log=False)
+    if "usable True True" not in str(answer):
+        session.error(
+            f"{python} has no torch that finds an {vendor.upper()} GPU. Run this on a machine "
+            "with one, and set PYTHON to the interpreter that you train with."
+        )
+    folder = ROOT / ".nox" / vendor
+    pip = [python, "-m", "pip", "install", "--upgrade", "--target", folder, "-c", CONSTRAINTS]
+    session.run(*pip, "--no-deps", *PACKAGES, silent=True)
+    session.run(*pip, "pytest", "pytest-timeout", "safetensors", "click", "tqdm", silent=True)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    pytest = [python, "-m", "pytest", "tests/test_vendor_devices.py", "-m", vendor, "-rs"]
+    session.run(*pytest, *session.posargs, env={"PYTHONPATH": path, "MFSDP_TEST_GPU": vendor})
+
+
+def download_mori(session: nox.Session) -> Path:
+    """MORI's wheel, which tests compare with its stand-in. It is read, never installed."""
+    folder = ROOT / ".nox" / f"mori-{digest(CONSTRAINTS.read_bytes())}"
+    if not any(folder.glob("*.whl")):
+        pip = [BIN / "python", "-m", "pip", "download", "--no-deps", "-c", CONSTRAINTS]
+        build = ["--only-binary=:all:", "--python-version=3.12", "--platform=manylinux_2_39_x86_64"]
+        session.run(*pip, *build, "--dest", folder, "amd-mori", silent=True)
+    return next(folder.glob("*.whl"))
 
 
 def prepare(session: nox.Session, *requirements: str) -> None:

@@ -1,0 +1,5 @@
+"""An mfsdp backend that gathers through AMD's MORI. Select it by name."""
+
+from mfsdp_comm_mori._backend import MoriBackend
+
+__all__ = ["MoriBackend"]

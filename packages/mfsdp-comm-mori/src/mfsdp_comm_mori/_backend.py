@@ -1,0 +1,175 @@
+"""The `mori` backend: MORI runs the all-gathers with equal counts, and RCCL everything else."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mfsdp_comm import CommunicationError, Handle, Operation, TorchBackend
+
+from mfsdp_comm_mori import _machine, _session
+from mfsdp_comm_mori import _torch_compat as compat
+from mfsdp_comm_mori._gatherer import Gatherer
+from mfsdp_comm_mori._settings import LARGEST_GATHER, read_settings, waits_on_host
+from mfsdp_comm_mori._topology import check_fit, topology_of
+
+_FAILED_EARLIER = "MORI failed earlier in this process, and cannot start again. Restart the job."
+
+_opened: "weakref.WeakSet[MoriBackend]" = weakref.WeakSet()
+
+
+class MoriBackend(TorchBackend):
+    """MORI starts at the first gather, sized for the largest buffer announced until then."""
+
+    name = "mori"
+    interface_version = 1
+    accelerated = frozenset({"all_gather"})
+    one_group_per_process = True
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        if not compat.uses_rccl(group):
+            raise CommunicationError(
+                f"the process group ({dist.get_backend_config(group)}) does not use RCCL, which "
+                "reduces the gradients. Initialize it with 'nccl' or 'cpu:gloo,cuda:nccl'."
+            )
+        self._settings = read_settings()
+        self._waits_on_host = waits_on_host()
+        self._largest = 0  # No gather's output is larger than the buffer that holds it.
+        self._warned = False
+        if self.world_size > 1:  # A lone rank has nothing to gather, and leaves MORI alone.
+            self._claim_process()
+
+    @classmethod
+    def unavailable_reason(cls, device: torch.device) -> str | None:
+        if not compat.has_amd_gpu():
+            return (
+                f"mori needs an AMD GPU, and torch {torch.__version__} finds none. Use another "
+                "backend, or check the driver and install a ROCm build of torch."
+            )
+        if device.type != compat.DEVICE_TYPE:
+            return f"mori serves GPUs, not {device}. Use a 'cuda' mesh or device."
+        try:
+            read_settings()
+            waits_on_host()
+        except ValueError as error:
+            return str(error)
+        return _machine.software_problem()
+
+    @classmethod
+    def diagnose(cls, device: torch.device) -> dict[str, str]:
+        return _machine.facts()
+
+    def _claim_process(self) -> None:
+        """Refuse now what MORI would get wrong later without a word."""
+        session = _session.current
+        served = [(other.global_ranks, other.device) for other in _opened if other.usable]
+        served += [(session.ranks, session.device)] if session else []
+        for ranks, device in served:
+            if (ranks, device) != (self.global_ranks, self.device):
+                raise CommunicationError(
+                    f"MORI serves one group in a process: here ranks {list(ranks)} on {device}, "
+                    f"so not {list(self.global_ranks)} on {self.device}. Pass backend='torch' for "
+                    "the modules on this second group."
+                )
+        if session is not None and not session.healthy:
+            raise CommunicationError(_FAILED_EARLIER)
+        if session is not None and not session.fits(self._settings):
+            raise CommunicationError(
+                f"MORI has started in this process with {session.settings}, and cannot change to "
+                f"{self._settings}. Set the environment before starting the job."
+            )
+        _opened.add(self)
+
+    def _open(self) -> None:
+        super()._open()
+        state = "new" if _session.current is None else "running"
+        tag = f"opening {state} MORI with {self._settings}"
+        hosts = self.exchange(_machine.host_name().encode(), tag=tag)
+        self._topology = topology_of([host.decode() for host in hosts])
+        check_fit(self._settings, self._topology, dist.get_world_size())
+
+    def _reserve(self, sizes_in_bytes: tuple[int, ...]) -> None:
+        self._largest = max([self._largest, *sizes_in_bytes])
+
+    def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
+        self._largest = max(self._largest, nbytes)
+        return super()._allocate(nbytes, header)
+
+    def _register(self) -> None:
+        """MORI registers its workspace as it starts, and needs no memory of ours registered."""
+        if self.world_size > 1 and _session.current is None:
+            try:
+                _session.start(self, self._topology, self._settings, self._largest)
+            except BaseException as error:
+                self._fail(error)
+                raise
+
+    def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle:
+        if self.world_size == 1 or not op.even or not shard.numel():
+            return super()._all_gather(output, shard, op)
+        self._announce(op.header)
+        if not self.registered:
+            self._largest = max(self._largest, output.nbytes)
+            self.register()
+        buffers = _as_bytes(output), _as_bytes(shard)
+        with self._gatherer() as gatherer:
+            event = gatherer.start(*buffers)
+        if shard.nbytes > gatherer.shard_capacity:
+            self._warn_of_pieces(output.nbytes, gatherer.shard_capacity * self.world_size)
+        return _MoriHandle(self, event, buffers, op.header)
+
+    def _finish(self, event: Any, header: bytes) -> None:
+        """Order the current stream after a gather and, in the safe setting, the host too."""
+        self._check_usable()
+        with self._gatherer() as gatherer:
+            gatherer.finish(event)
+            if self._waits_on_host:
+                self._poll(event.query, header)
+                event.synchronize()  # The very wait that MORI's example relies on; now instant.
+        compat.cuda.current_stream(self.device).wait_event(event)
+
+    @contextlib.contextmanager
+    def _gatherer(self) -> Iterator[Gatherer]:
+        """An error leaves MORI's flags out of step with its peers', for good."""
+        session = _session.current
+        assert session is not None
+        try:
+            if session.gatherer is None or not session.healthy:
+                raise CommunicationError(_FAILED_EARLIER)
+            yield session.gatherer
+        except BaseException as error:
+            session.healthy = False
+            self._fail(error)
+            raise
+
+    def _warn_of_pieces(self, nbytes: int, capacity: int) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"MORI's workspace holds {capacity} bytes and cannot grow, so a gather of {nbytes} "
+                f"runs in pieces, with an extra copy. Set {LARGEST_GATHER}={-(-nbytes >> 20)}M.",
+                stacklevel=2,
+            )
+
+
+class _MoriHandle(Handle):
+    __slots__ = ("_backend", "_buffers", "_event", "_header")
+
+    def __init__(
+        self, backend: MoriBackend, event: Any, buffers: tuple[torch.Tensor, ...], header: bytes
+    ) -> None:
+        self._backend, self._event, self._header = backend, event, header
+        # MORI's stream uses these until the event. Freed sooner, they could be handed out again.
+        self._buffers = buffers
+
+    def wait(self) -> None:
+        self._backend._finish(self._event, self._header)
+        self._buffers = ()
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

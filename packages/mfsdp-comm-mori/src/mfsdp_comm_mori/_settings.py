@@ -1,0 +1,82 @@
+"""The backend's own environment variables, and those that it needs of MORI."""
+
+import os
+import re
+from typing import NamedTuple
+
+HEAP_SIZE = "MORI_SHMEM_HEAP_SIZE"
+LARGEST_GATHER = "MFSDP_MORI_LARGEST_GATHER"
+
+_UNITS = {"": 1, "M": 1 << 20, "G": 1 << 30}
+_STALE_READS = "can return stale weights when gathers overlap"
+# MORI's modes that must be off, and what they do. MORI takes any value but these as on.
+_OFF = ("0", "", "false", "False")
+_UNSAFE_MODES = {
+    "MORI_HIER_FUSE_LOCAL": _STALE_READS,
+    "MORI_HIER_FUSE_REMOTE": _STALE_READS,
+    "MORI_HIER_CUDA_GRAPH": "runs extra gathers for each new address, which can hang other ranks",
+}
+
+
+class Settings(NamedTuple):
+    """What shapes MORI's state in this process. Ranks must agree on all of it."""
+
+    mode: str
+    workspace: str
+    largest_gather: int | None  # Bytes of output to size for, if more than the model's.
+    heap: int | None  # Bytes, if the user chose.
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
+
+
+def read_settings() -> Settings:
+    """Raises ValueError, with the cure, for an environment that MORI should not run in."""
+    _check_mori_modes()
+    settings = Settings(
+        mode=_choice("MFSDP_MORI_MODE", "device", "host_proxy"),
+        workspace=_choice("MFSDP_MORI_WORKSPACE", "plain", "compact"),
+        largest_gather=_size(LARGEST_GATHER),
+        heap=_size(HEAP_SIZE),
+    )
+    if (settings.mode, settings.workspace) == ("host_proxy", "compact"):
+        raise ValueError("The host proxy has no compact workspace. Unset MFSDP_MORI_WORKSPACE.")
+    return settings
+
+
+def waits_on_host() -> bool:
+    return _choice("MFSDP_MORI_WAIT", "host", "device") == "host"
+
+
+def export(settings: Settings, heap_bytes: int) -> None:
+    """Set what MORI is about to read, apart from what the user has set."""
+    wanted = {"MORI_ENABLE_SDMA": "1", "MORI_HIER_CUDA_GRAPH": "0"}
+    wanted[HEAP_SIZE] = f"{heap_bytes >> 30}G"
+    if settings.mode == "host_proxy":
+        wanted["MORI_HOSTPROXY_SDMA_INTRA"] = "1"  # Otherwise RCCL gathers within each node.
+    os.environ.update({name: value for name, value in wanted.items() if not os.environ.get(name)})
+
+
+def _check_mori_modes() -> None:
+    if os.environ.get("MORI_ENABLE_SDMA", "").strip().lower() in ("0", "false", "no", "off"):
+        raise ValueError("MORI_ENABLE_SDMA is off, and MORI's gathers need it. Set it to 1.")
+    for name, hazard in _UNSAFE_MODES.items():
+        if os.environ.get(name, "0") not in _OFF:
+            raise ValueError(f"With {name} on, MORI {hazard}. Set it to 0.")
+
+
+def _choice(name: str, *choices: str) -> str:
+    """The first choice is the default."""
+    value = os.environ.get(name) or choices[0]
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Set it to {' or '.join(map(repr, choices))}.")
+    return value
+
+
+def _size(name: str) -> int | None:
+    if not (value := os.environ.get(name)):
+        return None
+    match = re.fullmatch(r"([1-9][0-9]*)([MG]?)", value.upper())
+    if match is None:
+        raise ValueError(f"{name} is {value!r}. Set it to a whole size, such as 512M or 6G.")
+    return int(match[1]) * _UNITS[match[2]]
