@@ -8,6 +8,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
 )
 
+from . import optim
 from ._attach import attach
 from ._full_parameters import full_parameters, unshard_model
 from ._fully_shard import fully_shard
@@ -24,6 +25,7 @@ __all__ = [
     "full_parameters",
     "fully_shard",
     "load_safetensors",
+    "optim",
     "register_fsdp_forward_method",
     "save_safetensors",
     "summary",

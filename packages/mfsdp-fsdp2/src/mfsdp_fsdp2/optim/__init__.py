@@ -1,0 +1,10 @@
+"""Optimizers that know how parameters are sharded. They also train unsharded ones."""
+
+from ._adamw8bit import AdamW8bit
+from ._muon import Muon
+from ._muon_with_adamw import MuonWithAdamW
+from ._torchao import watch_torchao
+
+__all__ = ["AdamW8bit", "Muon", "MuonWithAdamW"]
+
+watch_torchao()

@@ -1,0 +1,95 @@
+"""This rank's part of a parameter, its gradient and its state, as plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from .._tensor import Cut, ShardedDTensor, Sharding, shard_like, stock_cut
+
+
+class Form(NamedTuple):
+    """What one tensor of optimizer state looks like. Without a sharding it is a plain tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    sharding: Sharding | None
+
+
+def describe(group: Mapping[str, Any], index: int) -> str:
+    """A group's parameter, as errors name it."""
+    name = repr(group["param_names"][index]) if "param_names" in group else f"number {index}"
+    return f"parameter {name} of shape {tuple(group['params'][index].shape)}"
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def sharding_of(parameter: torch.Tensor) -> Sharding | None:
+    """How our DTensors, and PyTorch's own, are cut. None for a plain tensor."""
+    if isinstance(parameter, ShardedDTensor):
+        return parameter._sharding
+    if not isinstance(parameter, DTensor):
+        return None
+    mesh, shape = parameter.device_mesh, parameter.shape
+    cuts: tuple[Cut, ...] = ()
+    for mesh_dim, placement in enumerate(parameter.placements):
+        if type(placement) is Shard:
+            length = Sharding(mesh, shape, cuts).local_shape[placement.dim]
+            cuts += (stock_cut(mesh, mesh_dim, placement.dim, length),)
+        elif type(placement) is not Replicate:
+            raise ValueError(
+                f"A parameter of shape {tuple(shape)} has placement {placement!r}, but mfsdp's "
+                "optimizers take only Shard and Replicate on PyTorch's own DTensors. Shard the "
+                "model with mfsdp_fsdp2.fully_shard."
+            )
+    return Sharding(mesh, shape, cuts)
+
+
+def local_weight(parameter: torch.Tensor) -> torch.Tensor:
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def local_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """Call it on every rank, even one with no rows: a first read may reduce the gradient."""
+    gradient = parameter.grad
+    assert gradient is not None
+    if gradient.is_sparse:
+        raise RuntimeError(
+            f"A parameter of shape {tuple(parameter.shape)} has a sparse gradient, which mfsdp's "
+            "optimizers cannot use. Build its module with sparse=False."
+        )
+    if type(parameter) is DTensor and type(gradient) is DTensor:
+        if gradient.placements != parameter.placements:  # a partial sum, for one
+            gradient = gradient.redistribute(placements=parameter.placements)
+        return gradient.to_local()
+    return local_weight(_cut_like(gradient, sharding_of(parameter)))
+
+
+def local_state(state: dict[str, Any], key: str, form: Form, device: torch.device) -> torch.Tensor:
+    """`state[key]`, which starts as zeros. What was loaded in another sharding is cut anew."""
+    if key not in state:
+        shape = form.shape if form.sharding is None else form.sharding.local_shape
+        zeros = torch.zeros(shape, dtype=form.dtype, device=device)
+        state[key] = zeros if form.sharding is None else ShardedDTensor(zeros, form.sharding)
+    found = state[key]
+    if (found.shape, found.dtype) != (form.shape, form.dtype):
+        raise ValueError(
+            f"The optimizer's {key!r} has shape {tuple(found.shape)} and {found.dtype}, but its "
+            f"parameter needs {tuple(form.shape)} and {form.dtype}. Load state that was saved for "
+            "the same parameters in the same order, sharded along the same dimensions."
+        )
+    state[key] = _cut_like(found, form.sharding)
+    return local_weight(state[key])
+
+
+def _cut_like(tensor: torch.Tensor, sharding: Sharding | None) -> torch.Tensor:
+    if sharding is None:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    found = tensor._sharding if isinstance(tensor, ShardedDTensor) else None
+    return tensor if found is sharding or found == sharding else shard_like(tensor, sharding)
