@@ -1,0 +1,72 @@
+"""Makes sure that writing the destination cannot alter the source."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ._errors import LayoutError
+from ._holdings import Holdings
+
+
+def refuse_aliases(source: Holdings, destination: Holdings) -> None:
+    """A destination box that is the very same as its source box is fine: nothing writes it."""
+    written = list(_written(source, destination))
+    for name, tensor in written:
+        if not tensor.is_contiguous() and _repeats_elements(tensor):
+            raise LayoutError(f"{name!r} in the destination is an expanded view. Clone it.")
+    read = [(name, tensor) for name, tensors in source.locals.items() for tensor in tensors]
+    if not (read and written):
+        return
+    read_start, read_stop = _spans(read)
+    write_start, write_stop = _spans(written)
+    order = read_start.argsort()
+    reach = np.maximum.accumulate(read_stop[order])
+    before = np.searchsorted(read_start[order], write_stop)
+    for suspect in np.flatnonzero((before > 0) & (reach[before - 1] > write_start)):
+        name, tensor = written[suspect]
+        touching = (read_start < write_stop[suspect]) & (read_stop > write_start[suspect])
+        for other, held in (read[index] for index in np.flatnonzero(touching)):
+            if held.device == tensor.device:
+                raise LayoutError(
+                    f"{name!r} in the destination shares memory with {other!r} in the source, "
+                    "which a transfer never alters. Give the destination memory of its own."
+                )
+
+
+def same_view(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return left.data_ptr() == right.data_ptr() and _view_of(left) == _view_of(right)
+
+
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    flags = (tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+def _written(source: Holdings, destination: Holdings) -> Iterator[tuple[str, torch.Tensor]]:
+    positions = {name: position for position, name in enumerate(source.manifest.names)}
+    for position, (name, tensors) in enumerate(destination.locals.items()):
+        for number, tensor in enumerate(tensors):
+            for held_number, held in enumerate(source.locals.get(name, ())):
+                if same_view(held, tensor):
+                    old, new = source.form(positions[name]), destination.form(position)
+                    if old and new and old.boxes[held_number] == new.boxes[number]:
+                        break
+            else:
+                yield name, tensor
+
+
+def _repeats_elements(tensor: torch.Tensor) -> bool:
+    return any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _spans(tensors: list[tuple[str, torch.Tensor]]) -> tuple[np.ndarray, np.ndarray]:
+    start = np.array([tensor.data_ptr() for _, tensor in tensors], np.uint64)
+    return start, start + np.array([_span_bytes(tensor) for _, tensor in tensors], np.uint64)
+
+
+def _span_bytes(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()

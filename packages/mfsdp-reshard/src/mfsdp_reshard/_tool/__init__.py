@@ -1,0 +1,1 @@
+"""What `mfsdp-reshard plan` needs: layouts without ranks, and tables."""

@@ -1,0 +1,79 @@
+"""Every private PyTorch name and version difference that this package relies on."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+
+__all__ = ["AsyncCollectiveTensor", "ShardedTensor", "StridedShard"]
+
+copy_each = torch._foreach_copy_
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """Like `to_local`, without its cost or its node in the autograd graph."""
+    return tensor._local_tensor
+
+
+def shards_left_to_right(tensor: DTensor) -> bool:
+    """Whether mesh dimensions that split one tensor dimension do so in the mesh's order."""
+    spec: Any = tensor._spec
+    if any(isinstance(placement, StridedShard) for placement in spec.placements):
+        return True  # The placements themselves then spell out the order.
+    orders = [list(entry.mesh_dims) for entry in spec.shard_order or ()]
+    return all(order == sorted(order) for order in orders)
+
+
+def spec_key(tensor: DTensor) -> tuple[Any, ...]:
+    """Equal for live DTensors that are laid out alike; much faster to compare than their specs."""
+    spec = tensor._spec
+    return id(spec.mesh), spec.placements, spec.shard_order, tensor.shape
+
+
+def is_destroyed(group: dist.ProcessGroup) -> bool:
+    return group not in c10d._world.pg_map
+
+
+def native_device_types(group: dist.ProcessGroup) -> set[str]:
+    """The accelerators that `group` sends from directly. Gloo sends only from the CPU."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return {device for device, transport in pairs if device != "cpu" and transport != "gloo"}
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return c10d._get_process_group_store(group)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        options = getattr(group._get_backend(torch.device(device)), "options", None)
+        if options is not None:
+            timeout: timedelta = options._timeout
+            return timeout
+    return dist.constants.default_pg_timeout
+
+
+def new_private_group(group: dist.ProcessGroup, store: dist.Store) -> dist.ProcessGroup:
+    """A gloo group of the same ranks, which only they take part in making.
+
+    `dist.new_group` would need the ranks outside `group`, or upset the names of later groups.
+    """
+    rank, size = group.rank(), group.size()
+    private = dist.ProcessGroup(store, rank, size)
+    gloo = dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout_of(group))
+    private._set_default_backend(gloo)
+    private._register_backend(torch.device("cpu"), gloo, backend)
+    # All that point-to-point calls look up about a group.
+    c10d._world.pg_group_ranks[private] = dict(c10d._world.pg_group_ranks[group])
+    return private
+
+
+def forget_private_group(private: dist.ProcessGroup) -> None:
+    c10d._world.pg_group_ranks.pop(private, None)

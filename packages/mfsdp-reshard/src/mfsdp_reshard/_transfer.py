@@ -1,0 +1,227 @@
+"""`transfer` and its plans. The stages are inspect, plan, allocate and move; each ends in a vote."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from . import _torch_compat as compat
+from ._aliasing import refuse_aliases
+from ._errors import LayoutError, by_rank, some
+from ._holdings import Holdings, inspect
+from ._line import Line, line_of
+from ._mover import Mover
+from ._planner.job import join
+from ._planner.manifest import Manifest, Request, decode
+from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, schedule_for
+from ._progress import Progress, check_progress, track
+from ._report import Report
+
+DEFAULT_STAGING_BYTES = 64 * 2**20
+_PLANS_REMEMBERED = 8
+
+Tensors = Mapping[str, Any]
+
+
+def transfer(
+    source: Tensors,
+    destination: Tensors,
+    *,
+    group: dist.ProcessGroup | None = None,
+    staging_bytes: int = DEFAULT_STAGING_BYTES,
+    progress: Progress = False,
+) -> Report:
+    """Fill each tensor of `destination`, in place, from the tensor of that name in `source`.
+
+    Every rank of `group`, by default the world, makes the call. Values may be mfsdp's sharded
+    tensors, DTensors, ShardedTensors, plain tensors (whole copies) or None (no part here). A rank
+    outside one side passes `{}` for it. Dtypes may differ; shapes may not.
+
+    `staging_bytes` caps each rank's buffers. `progress=True` shows this rank's progress bar, and
+    a function is called with its bytes done and its total.
+
+    Raises on every rank or on none: `LayoutError` before anything has moved, else `ReshardError`,
+    after which the destination holds arbitrary values. The source is never altered.
+    """
+    line = line_of(group)
+    call, plan = _agree(line, "starting a transfer", source, destination, staging_bytes, progress)
+    return _move(line, plan, call, progress)
+
+
+def plan_transfer(
+    source: Tensors,
+    destination: Tensors,
+    *,
+    group: dist.ProcessGroup | None = None,
+    staging_bytes: int = DEFAULT_STAGING_BYTES,
+) -> "TransferPlan":
+    """Check and plan a `transfer` without moving anything. Collective."""
+    line = line_of(group)
+    _, plan = _agree(line, "starting to plan a transfer", source, destination, staging_bytes, False)
+    return TransferPlan(line.group, plan)
+
+
+class TransferPlan:
+    """One rank's part of a planned transfer, from `plan_transfer`. It holds no tensors."""
+
+    def __init__(self, group: dist.ProcessGroup, plan: "_Plan") -> None:
+        self._group, self._plan = group, plan
+
+    @property
+    def report(self) -> Report:
+        """What each run moves."""
+        return self._plan.report
+
+    def run(self, source: Tensors, destination: Tensors, *, progress: Progress = False) -> Report:
+        """Like `transfer`, for any tensors that are laid out as the planned ones were."""
+        line, planned = line_of(self._group), self._plan.request
+
+        def check() -> tuple[_Call, Any]:
+            call = _inspect(line, source, destination, progress)
+            _require_as_planned("source", call.source.manifest, planned.source)
+            _require_as_planned("destination", call.destination.manifest, planned.destination)
+            return call, [call.accelerator, self._plan.digest]
+
+        call, answers = line.poll("starting a kept plan", check)
+        digests = dict(zip(line.global_ranks, (digest for _, digest in answers), strict=True))
+        if len(set(digests.values())) > 1:
+            raise LayoutError(
+                f"Ranks are running different plans:{by_rank(digests)}\nRun the same."
+            )
+        return _move(line, self._plan, _with_shared_accelerator(call, answers), progress)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    digest: str
+    """Of all ranks' requests."""
+    request: Request
+    schedule: Schedule
+    report: Report
+
+
+class _Call(NamedTuple):
+    source: Holdings
+    destination: Holdings
+    written: list[torch.Tensor]
+    accelerator: str | None
+    """The device type for messages, unless they go through the CPU."""
+
+
+def _agree(
+    line: Line, stage: str, source: Tensors, destination: Tensors, cap: int, progress: Progress
+) -> tuple[_Call, _Plan]:
+    """Inspect the arguments, and find a plan that every rank remembers or make one."""
+
+    def offer() -> tuple[tuple[_Call, Request], Any]:
+        if not isinstance(cap, int) or cap < MIN_STAGING_BYTES:
+            raise LayoutError(
+                f"staging_bytes must be an int, {MIN_STAGING_BYTES} or more: {cap!r}."
+            )
+        call = _inspect(line, source, destination, progress)
+        request = Request(call.source.manifest, call.destination.manifest, _node_name(), cap)
+        fitting = [digest for digest, plan in line.plans.items() if plan.request == request]
+        return (call, request), [call.accelerator, fitting]
+
+    (call, request), answers = line.poll(stage, offer)
+    common = set.intersection(*(set(fitting) for _, fitting in answers))
+    plan: _Plan = line.plans.pop(min(common)) if common else _make_plan(line, request)
+    line.plans[plan.digest] = plan
+    if len(line.plans) > _PLANS_REMEMBERED:
+        del line.plans[next(iter(line.plans))]
+    return _with_shared_accelerator(call, answers), plan
+
+
+def _inspect(line: Line, source: Tensors, destination: Tensors, progress: Progress) -> _Call:
+    check_progress(progress)
+    old = inspect(source, "source", line.global_ranks)
+    new = inspect(destination, "destination", line.global_ranks)
+    refuse_aliases(old, new)
+    written = [tensor for tensors in new.locals.values() for tensor in tensors]
+    accelerator = None
+    if native := compat.native_device_types(line.group):
+        read = [tensor for tensors in old.locals.values() for tensor in tensors]
+        accelerator = min(native & {t.device.type for t in read + written}, default=None)
+    written += (value for value in destination.values() if isinstance(value, torch.Tensor))
+    return _Call(old, new, written, accelerator)
+
+
+def _with_shared_accelerator(call: _Call, answers: list[Any]) -> _Call:
+    return call._replace(accelerator=next((each for each, _ in answers if each), None))
+
+
+def _make_plan(line: Line, request: Request) -> _Plan:
+    with line.guard():
+        payloads = line.exchange(request.encode())
+
+    def plan() -> tuple[tuple[str, Schedule], Totals]:
+        schedule = schedule_for(join(decode(payloads), line.global_ranks), line.rank)
+        return (hashlib.sha256(b"".join(payloads)).hexdigest()[:16], schedule), schedule.totals
+
+    (digest, schedule), answers = line.poll("planning", plan)
+    totals = [Totals(*answer) for answer in answers]
+    report = Report(
+        bytes_kept=sum(each.kept for each in totals),
+        bytes_within_nodes=sum(each.received_within_node for each in totals),
+        bytes_across_nodes=sum(each.received_across_nodes for each in totals),
+        bytes_sent=tuple(each.sent for each in totals),
+        bytes_received=tuple(t.received_within_node + t.received_across_nodes for t in totals),
+        staging_bytes=max(each.staging for each in totals),
+    )
+    return _Plan(digest, request, schedule, report)
+
+
+def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
+    def allocate() -> Mover:
+        return Mover(plan.schedule, call.source, call.destination, _device(call.accelerator))
+
+    def move() -> None:
+        with line.guard():
+            # Messages received in place bypass autograd, and those who watch for changes.
+            torch.autograd.graph.increment_version(call.written)
+            if call.accelerator:
+                # NCCL connects on a group's first call, which all of its ranks must make.
+                dist.all_reduce(torch.zeros(1, device=_device(call.accelerator)), group=line.group)
+        totals = plan.schedule.totals
+        total = totals.kept + totals.sent + plan.report.bytes_received[line.rank]
+        with track(progress, total) as advance:
+            mover.run(line, advance)
+
+    mover = line.vote("allocating staging memory", allocate)
+    line.vote("moving tensors", move)
+    return plan.report
+
+
+def _device(accelerator: str | None) -> torch.device:
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator, torch.accelerator.current_device_index())
+
+
+def _require_as_planned(label: str, now: Manifest, planned: Manifest) -> None:
+    if now != planned:
+        old, new = (
+            {*zip(m.names, (m.forms[i] for i in m.index), strict=True)} for m in (planned, now)
+        )
+        changed = sorted({name for name, _ in old ^ new} or now.names)
+        raise LayoutError(
+            f"The {label} differs from the plan's in the name, shape, dtype or layout of "
+            f"{some(map(repr, changed))}. Plan again, or call transfer."
+        )
+
+
+def _node_name() -> str:
+    """Equal on ranks that reach each other without crossing the network."""
+    if name := os.environ.get("MFSDP_NODE"):
+        return name
+    namespace = 0
+    with contextlib.suppress(OSError):
+        namespace = os.stat("/proc/self/ns/net").st_ino
+    return json.dumps([socket.gethostname(), namespace, os.environ.get("GROUP_RANK")])
