@@ -29,7 +29,9 @@ PLACEMENTS = [RowAtomic(), BlockAtomic(5), TensorAtomic()]
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=repr)
 @on_ranks(1, 2, 3)
 def test_training_equals_unsharded(backend, placement):
-    Twins(backend=BACKENDS[backend], placement=placement).train()
+    twins = Twins(lambda: Net(3), backend=BACKENDS[backend], placement=placement).train()
+    for name, actual, expected in twins.pairs():
+        assert_same(actual, expected, name)
 
 
 @on_ranks()
@@ -57,13 +59,13 @@ def test_whole_tensors_rotate_between_owners():
 
 
 def awkward_widths():
-    return nn.Sequential(nn.Linear(WIDTH, 1031), nn.Linear(1031, 1021), nn.Linear(1021, 509))
+    return nn.Sequential(nn.Linear(WIDTH, 320), nn.Linear(320, 352), nn.Linear(352, WIDTH))
 
 
 @pytest.mark.parametrize("backend", ["torch", "shm", "late"])
 @on_ranks(3)
 def test_a_group_with_two_lanes(backend):
-    options = {"placement": BlockAtomic(32), "backend": BACKENDS[backend]}
+    options = {"placement": BlockAtomic(128), "backend": BACKENDS[backend]}
     twins = Twins(awkward_widths, fully_shard, **options).train(2)
     assert len(unit_of(twins.model).groups[0].layout.lanes) == 2
 

@@ -146,7 +146,7 @@ def after_graph_task(callback: Callable[[], None]) -> None:
 
 def is_newest_node(node: Any) -> bool:
     """Whether autograd has recorded nothing since `node`, and so will run it first."""
-    return bool(node._sequence_nr() + 1 == _C._autograd._get_sequence_nr())
+    return node is not None and bool(node._sequence_nr() + 1 == _C._autograd._get_sequence_nr())
 
 
 def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:

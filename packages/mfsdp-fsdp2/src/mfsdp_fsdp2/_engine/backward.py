@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import deque
 from typing import Any
 
 import torch
+from mfsdp_comm import CommunicationError
 
 from .. import _torch_compat as compat
 from .faults import spreading_faults
@@ -24,7 +26,7 @@ class _Backward:
         # For each graph task, the position that each of its tapes has been played down to.
         self.tasks: dict[int, dict[Tape, int]] = {}
         self._roots: dict[Root, list[Unit]] = {}
-        self._open: dict[Call, bool] = {}
+        self._open: set[Call] = set()
         self._reducing: deque[list[Gradients]] = deque()
         self._prefetched: list[Unit] = []
 
@@ -67,9 +69,11 @@ class _Backward:
             call.unit.users -= 1
         for units in self._roots.values():
             for unit in units:
-                unit.discard_gradients()
-                if not unit.users:
-                    unit.release()
+                # If its backend broke, this model is lost, but the next one must not be.
+                with contextlib.suppress(CommunicationError):
+                    unit.discard_gradients()
+                    if not unit.users:
+                        unit.release()
 
     def _play(self, playing: dict[Tape, int], tape: Tape, stop: int) -> None:
         while playing[tape] > stop:
@@ -84,24 +88,24 @@ class _Backward:
     def _begin_call(self, call: Call, tape: Tape) -> None:
         unit = call.unit
         self.admit(unit)
-        self._open[call] = True
+        self._open.add(call)
         unit.users += 1
         if unit.settings.gather_in_backward:
             unit.start_gather()
         assert call.exit is not None
         for chosen in living(unit.backward_prefetch):
-            chosen.start_gather()
+            chosen.start_gather(unit)
             self._prefetched.append(chosen)
         following = None if unit.backward_prefetch else tape.exit_before(call.exit)
         if following is not None and following.unit.settings.gather_in_backward:
-            following.unit.prefetch()
+            following.unit.prefetch(unit)
             self._prefetched.append(following.unit)
         if unit.settings.gather_in_backward:
             unit.show()
 
     def _end_call(self, call: Call) -> None:
         unit, settings = call.unit, call.unit.settings
-        del self._open[call]
+        self._open.remove(call)
         unit.users -= 1
         if not unit.users:
             # The graph that create_graph=True builds reads the weights, and carries no hooks.

@@ -49,11 +49,11 @@ class _Pass:
         expected = self._expected_after(unit)
         for chosen in living(unit.forward_prefetch):
             self.admit(chosen)
-            chosen.start_gather()
+            chosen.start_gather(unit)
             self._prefetched.append(chosen)
         if expected is not None and not unit.forward_prefetch:
             self.admit(expected)
-            expected.prefetch()
+            expected.prefetch(unit)
             self._prefetched.append(expected)
 
     def drop_wrong_guess(self, unit: Unit) -> None:
@@ -147,10 +147,6 @@ def abandon() -> None:
         running.within.end()
 
 
-def is_running() -> bool:
-    return bool(_running) or compat.graph_task_id() != compat.NO_GRAPH_TASK
-
-
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
@@ -164,9 +160,9 @@ def _finish_output(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tens
         return tensor.clone()
     # Backward must meet our hook before any other node of this call, such as an auxiliary loss
     # computed after the output. Autograd runs the newest node first, so add one if need be.
-    if trains and tensor.requires_grad and unit.groups and unit.reshards_after_forward:
-        if tensor.grad_fn is None or not compat.is_newest_node(tensor.grad_fn):
-            return tensor.view_as(tensor)
+    needs_gather = trains and tensor.requires_grad and unit.groups and unit.reshards_after_forward
+    if needs_gather and not compat.is_newest_node(tensor.grad_fn):
+        return tensor.view_as(tensor)
     return tensor
 
 

@@ -131,7 +131,7 @@ class Gradients:
             self.finish_reduction()
 
     def end_backward(self, used: int, complete: Callable[[], None]) -> None:
-        """Show gradients on the parameters in `used`. If incomplete, a read first completes them."""
+        """Set `.grad` on the parameters in `used`. If incomplete, a read completes them."""
         self.store.publish(used, complete if self.is_incomplete else None)
 
     def complete(self) -> None:

@@ -61,7 +61,6 @@ class Group:
         self._lanes_numel = DBuffer.numel(self.layout, self.mesh.axes, self.mesh.states(0))
         copies = sum(_aligned(each.piece_shape.numel()) for each in self.parameters if each.dim)
         self.nbytes = (_aligned(self._lanes_numel) + copies) * self.compute_dtype.itemsize
-        self._tag = f"gather of {label}"
         self._content = next(_serials)
         self._coarse, self._coarse_is_current = None, False
         self._views_key = _Key()
@@ -90,14 +89,14 @@ class Group:
         if self.slot is None:
             self._content = next(_serials)
 
-    def start_gather(self) -> None:
+    def start_gather(self, occasion: str) -> None:
         if self.slot is not None:
             return
         self.slot = self.pool.reclaim(self._content)
         if self.slot is None:
             slot = self.slot = self.pool.take(self.nbytes)
             slot.last_use = self._arriving = self._streams.launch(
-                "gather", lambda: self._gather_into(slot)
+                "gather", lambda: self._gather_into(slot, f"gather of {self.label}{occasion}")
             )
 
     def finish_gather(self) -> None:
@@ -107,7 +106,8 @@ class Group:
         assert self.slot is not None
         memory = self.slot.memory[: self.nbytes]
         if self._arriving is not None:
-            self._arriving.wait_readable()
+            # Peers read our part of the slot, and a module may edit its weights.
+            self._arriving.wait()
             self._arriving = None
             self._after_arrival(self.slot)
         if self.weights is None:
@@ -226,12 +226,12 @@ class Group:
             ),
         )
 
-    def _gather_into(self, slot: Slot) -> Transition:
+    def _gather_into(self, slot: Slot, tag: str) -> Transition:
         """Copy our own shard to its place in the slot, and let the peers' fill the rest."""
         full, nearby = self._buffers(slot)
         if nearby is not None and self._coarse is not None and self._coarse_is_current:
             nearby.shard.copy_(self._coarse)
-            return nearby.all_gather(tag=self._tag)
+            return nearby.all_gather(tag=tag)
         levels = [full]
         for _ in range(self.mesh.depth):
             levels.append(levels[-1].shard)
@@ -240,7 +240,7 @@ class Group:
         transition = Transition(full, [])
         for level in reversed(levels[:-1]):
             transition.wait()
-            transition = level.all_gather(tag=self._tag)
+            transition = level.all_gather(tag=tag)
         return transition
 
     def _after_arrival(self, slot: Slot) -> None:

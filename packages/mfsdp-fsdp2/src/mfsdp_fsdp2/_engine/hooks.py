@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .. import _torch_compat as compat
+from .._tensor import shard_like, sharding_of
 from . import backward, forward
 from .inventory import adopt_replacements
 from .unit import UNIT, Unit
@@ -16,7 +18,7 @@ OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to it
 
 
 class Hooks:
-    """`_pre_forward` and `_post_forward` are also what torch's register_fsdp_forward_method calls."""
+    """torch's register_fsdp_forward_method also calls `_pre_forward` and `_post_forward`."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
@@ -36,7 +38,7 @@ class Hooks:
             if compat.parameter_table(module):
                 self._handles += [
                     module.register_state_dict_pre_hook(self._show_shards),
-                    compat.before_load_state_dict(module, self._show_shards),
+                    compat.before_load_state_dict(module, self._before_load),
                 ]
 
     def detach(self, managed: Sequence[nn.Module]) -> None:
@@ -62,6 +64,13 @@ class Hooks:
             backward.recover_if_failed()
             if not self.unit.users:
                 self.unit.hide()
+
+    def _before_load(self, state: dict[str, Any], *_: Any) -> None:
+        self._show_shards()
+        # set_model_state_dict() builds stock DTensors from our placements, which cannot compute.
+        for name, value in state.items():
+            if type(value) is DTensor and (sharding := sharding_of(value)):
+                state[name] = shard_like(value, sharding)
 
     def _after_load(self, *_: Any) -> None:
         """Now, so that an optimizer built next gets the parameters that will train."""

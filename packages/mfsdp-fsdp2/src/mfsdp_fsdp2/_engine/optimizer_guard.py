@@ -67,6 +67,6 @@ def _align_state(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, ShardedDTensor) and parameter.ndim and isinstance(state, dict):
             for key, value in state.items():
-                if isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                    if getattr(value, "_sharding", None) != parameter._sharding:
-                        state[key] = shard_like(value, parameter._sharding)
+                is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+                if is_like and getattr(value, "_sharding", None) != parameter._sharding:
+                    state[key] = shard_like(value, parameter._sharding)

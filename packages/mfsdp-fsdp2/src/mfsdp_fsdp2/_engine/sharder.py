@@ -132,7 +132,7 @@ class Survey:
         return set(first)
 
     def share_buffers(self, mesh: DataParallel, real: set[str]) -> None:
-        """Move buffers to the device. Those that a checkpoint stores take the first rank's values."""
+        """Move buffers to the device. Persistent ones take the first rank's values."""
         for name, module, key in self.buffers:
             buffer = getattr(module, key)
             if buffer.is_meta and name in real:

@@ -81,15 +81,17 @@ class Unit:
     def is_gathered(self) -> bool:
         return all(group.slot is not None for group in self.groups)
 
-    def start_gather(self) -> None:
+    def start_gather(self, during: Unit | None = None) -> None:
+        # Ranks compare what they are running too, so a unit that one skips is named at once.
+        occasion = f" during {during.name}" if during else ""
         for group in self.groups:
-            group.start_gather()
+            group.start_gather(occasion)
 
-    def prefetch(self) -> None:
+    def prefetch(self, during: Unit) -> None:
         """Start gathering, but only into slots that are free anyway."""
         for group in self.groups:
             if group.slot is None and group.pool.has_room(group.nbytes):
-                group.start_gather()
+                group.start_gather(f" during {during.name}")
 
     def show(self) -> None:
         self.start_gather()

@@ -1,7 +1,7 @@
 """Sharded tensors: DTensors with uneven rows that behave as the whole tensor would."""
 
 from .sharding import Cut, Sharding, broadcast_first, stock_cut
-from .tensor import ShardedDTensor, shard_like, user_attributes
+from .tensor import ShardedDTensor, shard_like, sharding_of, user_attributes
 
 __all__ = [
     "Cut",
@@ -9,6 +9,7 @@ __all__ = [
     "Sharding",
     "broadcast_first",
     "shard_like",
+    "sharding_of",
     "stock_cut",
     "user_attributes",
 ]

@@ -9,9 +9,9 @@ import torch
 
 from .. import _torch_compat as compat
 from . import gathering
-from .operands import Operands, map_value, sharding_of, tensors_in
+from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
-from .tensor import ShardedDTensor
+from .tensor import ShardedDTensor, sharding_of
 
 
 def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,9 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _torch_compat as compat
-from .operands import Operands, map_value, sharding_of, tensors_in
+from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
-from .tensor import ShardedDTensor
+from .tensor import ShardedDTensor, sharding_of
 
 _warned: set[compat.OpOverload] = set()
 
@@ -77,7 +77,7 @@ def warn_if_gathered(op: compat.OpOverload, operands: Operands) -> None:
 
 
 def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], result: Any) -> None:
-    """Refuse to mix a trainable shard with a rank's own data: nothing would average the gradient."""
+    """Refuse to mix a trainable shard with a rank's own data: no one averages that gradient."""
     if not torch.is_grad_enabled():
         return
     trainable = [t for t in tensors if t.requires_grad and isinstance(t, ShardedDTensor)]

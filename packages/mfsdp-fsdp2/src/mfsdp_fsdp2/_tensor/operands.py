@@ -9,23 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .sharding import Sharding
-from .tensor import ShardedDTensor, sharding_in
-
-
-def sharding_of(tensor: torch.Tensor) -> Sharding | None:
-    """The sharding of a tensor that is cut in our way; None for any other."""
-    if isinstance(tensor, ShardedDTensor):
-        return tensor._sharding if tensor._sharding.cuts else None
-    # PyTorch's checkpoint helpers build stock DTensors from a parameter's placements.
-    if isinstance(tensor, DTensor) and (sharding := sharding_in(tensor.placements)):
-        if (tensor.shape, tensor._local_tensor.shape) != (sharding.shape, sharding.local_shape):
-            raise ValueError(
-                f"A DTensor of shape {tuple(tensor.shape)} borrows the placements of an mfsdp "
-                f"tensor of shape {tuple(sharding.shape)}, but not its rows. Build it with "
-                "distribute_tensor(), or with torch.zeros_like(parameter)."
-            )
-        return sharding
-    return None
+from .tensor import ShardedDTensor, sharding_of
 
 
 def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:

@@ -9,9 +9,9 @@ import torch
 
 from .. import _torch_compat as compat
 from . import gathering
-from .operands import Operands, sharding_of
+from .operands import Operands
 from .sharding import Sharding
-from .tensor import ShardedDTensor
+from .tensor import ShardedDTensor, sharding_of
 
 WHOLE_TENSOR = ("sum", "mean", "linalg_vector_norm", "max", "min", "amax", "amin", "any", "all")
 _ARGUMENTS = {"self", "ord", "dim", "keepdim", "dtype"}

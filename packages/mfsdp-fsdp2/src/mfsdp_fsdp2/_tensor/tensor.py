@@ -227,6 +227,22 @@ def sharding_in(placements: Sequence[Placement]) -> Sharding | None:
     return next((each.sharding for each in placements if isinstance(each, RowShard)), None)
 
 
+def sharding_of(tensor: torch.Tensor) -> Sharding | None:
+    """The sharding of a tensor that is cut in our way; None for any other."""
+    if isinstance(tensor, ShardedDTensor):
+        return tensor._sharding if tensor._sharding.cuts else None
+    # PyTorch's checkpoint helpers build stock DTensors from a parameter's placements.
+    if isinstance(tensor, DTensor) and (sharding := sharding_in(tensor.placements)):
+        if (tensor.shape, tensor._local_tensor.shape) != (sharding.shape, sharding.local_shape):
+            raise ValueError(
+                f"A DTensor of shape {tuple(tensor.shape)} borrows the placements of an mfsdp "
+                f"tensor of shape {tuple(sharding.shape)}, but not its rows. Build it with "
+                "distribute_tensor(), or with torch.zeros_like(parameter)."
+            )
+        return sharding
+    return None
+
+
 def shard_like(value: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
     """`value` in the given sharding; an alias if it is already in it."""
     with torch.no_grad():

@@ -14,7 +14,7 @@ from .sharding import Sharding
 from .tensor import LazyView, ShardedDTensor
 
 
-def alias(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def alias(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     with compat.inference_mode_of(tensor):
         if tensor._lazy_view is not None:
@@ -42,7 +42,7 @@ def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return ShardedDTensor(tensor._local_tensor.view(sharding.local_shape), sharding)
 
 
-def lazy(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def lazy(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any other view is remembered, and applied to the whole tensor when something uses it."""
     tensor, *rest = args
     with compat.inference_mode_of(tensor):
@@ -68,20 +68,23 @@ def lazy(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`t_()` and its kin turn a temporary into a view of its former self."""
     tensor, *rest = args
     if (
         not isinstance(tensor, ShardedDTensor)
-        or tensor._sharding.cuts
-        or any(isinstance(value, (torch.Tensor, torch.UntypedStorage)) for value in rest)
+        or isinstance(tensor, torch.nn.Parameter)
+        or op.overloadpacket.__name__.startswith(("resize", "set_"))
     ):
         raise NotImplementedError(
             f"{op} would change the shape or storage of a sharded tensor in place. "
             "Use the out-of-place form, or copy_()."
         )
-    local = op(tensor._local_tensor.detach(), *rest, **kwargs)
-    tensor._local_tensor = local
-    tensor._sharding = Sharding(tensor.device_mesh, local.shape)
-    tensor._spec = tensor._sharding.spec(local.dtype)
+    view = lazy(lambda whole: op(whole.detach(), *rest, **kwargs), (tensor,), {})
+    if tensor._lazy_view is None:
+        del tensor._local_tensor
+    if view._lazy_view is None:
+        tensor._local_tensor = view._local_tensor
+    tensor._lazy_view, tensor._sharding, tensor._spec = view._lazy_view, view._sharding, view._spec
     return compat.return_and_correct_aliasing(op, args, kwargs, tensor)
 
 

@@ -1,0 +1,84 @@
+"""DBuffers move between states as plain tensors would be cut, joined and summed."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from mfsdp_comm import DBuffer, State, shared_backend
+from mfsdp_comm.testing import LateBackend, ranks
+from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic, plan
+from torch.distributed.device_mesh import init_device_mesh
+
+SMALL = {"matrix": (11, 16), "vector": (40,), "scalar": (), "empty": (0, 4)}
+CASES = {
+    "one lane": (SMALL, RowAtomic()),
+    "uneven lane": (SMALL, TensorAtomic()),
+    "two lanes": ({"a": (300, 512), "b": (300, 256), "c": (9, 16)}, {"a": TensorAtomic()}),
+}
+
+
+def values(shape):
+    return torch.arange(math.prod(shape), dtype=torch.float32).view(shape or (1,)) % 251
+
+
+def new_buffer(layout, axes, state):
+    states = [state] * len(axes)
+    storage = axes[0].allocate(DBuffer.numel(layout, axes, states), torch.float32)
+    return DBuffer(layout, axes, states, storage.zero_())
+
+
+def assert_holds(buffer, factor):
+    for name in buffer.layout.names:
+        rows = buffer.rows(name)
+        expected = values(buffer.layout.shape(name))[rows.start : rows.stop] * factor
+        assert torch.equal(buffer.tensor(name), expected), name
+
+
+def every_transition(case, backend):
+    shapes, placement = CASES[case]
+    layout, mesh = plan(shapes, 4, placement), init_device_mesh("cpu", (2, 2))
+    assert len(layout.lanes) == (2 if case == "two lanes" else 1)
+    axes = [shared_backend(backend, mesh.get_group(dim)) for dim in (1, 0)]
+
+    full = new_buffer(layout, axes, State.REPLICATED)
+    for name in shapes:
+        rows = layout.rows(name, axes[0].rank * 2 + axes[1].rank)
+        full.shard.shard.tensor(name).copy_(values(shapes[name])[rows.start : rows.stop])
+    assert_holds(full.shard.all_gather().wait(), 1)
+    assert_holds(full.all_gather().wait(), 1)
+
+    for last_step in (DBuffer.all_reduce, DBuffer.reduce_scatter):
+        partial = new_buffer(layout, axes, State.PARTIAL)
+        for name in shapes:
+            partial.tensor(name).copy_(values(shapes[name]) * (dist.get_rank() + 1))
+        result = last_step(partial.reduce_scatter().wait()).wait()
+        assert State.PARTIAL not in result.states
+        assert_holds(result, 1 + 2 + 3 + 4)
+
+
+@pytest.mark.parametrize("backend", ["shm", LateBackend])
+@pytest.mark.parametrize("case", CASES)
+def test_every_transition_on_two_axes(case, backend):
+    ranks(4).run(every_transition, case, backend)
+
+
+def misuse():
+    axes, layout = [shared_backend("torch")], plan(SMALL, 2, BlockAtomic(2))
+    full = new_buffer(layout, axes, State.REPLICATED)
+    for action, message in (
+        (full.reduce_scatter, "is partial"),
+        (full.all_reduce, "has none"),
+        (full.shard.all_gather, "is replicated"),
+        (lambda: full.shard.shard, "already sharded"),
+        (lambda: full.copy_(full.shard), "same layout and rows"),
+        (lambda: DBuffer(layout, axes, full.states, torch.empty(3)), "DBuffer.numel"),
+        (lambda: DBuffer.numel(plan(SMALL, 3), axes, [State.SHARDED]), "Plan it for"),
+        (lambda: DBuffer.numel(layout, axes * 2, [State.PARTIAL, State.SHARDED]), "sharded ones"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            action()
+
+
+def test_misuse_is_refused():
+    ranks(2).run(misuse)

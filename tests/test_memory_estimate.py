@@ -1,0 +1,63 @@
+"""`mfsdp-layout plan` predicts what the engine allocates for the benchmark's models."""
+
+import dataclasses
+import functools
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from mfsdp_comm.testing import ranks
+from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard, summary
+from mfsdp_fsdp2._bench.llama import build_llama
+from mfsdp_fsdp2._bench.workloads import WORKLOADS
+from mfsdp_layout._tool.memory import Setup, estimate_memory
+from torch.distributed.device_mesh import init_device_mesh
+
+
+def compare(name, setup):
+    gc.collect()  # earlier models would share their slots with this one
+    workload = dataclasses.replace(WORKLOADS[name], tokens=2)
+    options = {"strategy": setup.strategy, "spread_optimizer": setup.spread_optimizer}
+    if setup.compute_bytes == 2:
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    if setup.replicas > 1:
+        options["mesh"] = init_device_mesh("cpu", (2, 2))
+    model = build_llama(workload, functools.partial(fully_shard, **options))
+    units = {}
+    for key, parameter in model.named_parameters():
+        unit = key.split(".")[1] if key.startswith("blocks.") else "root"
+        units.setdefault(unit, {})[key] = tuple(parameter.shape)
+    for block in model.blocks:  # complex rotations have no bf16 form, and attention needs no memory
+        block.attend = lambda normed, _, b=block: b.query(normed) + b.key(normed) + b.value(normed)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for step in range(2):
+        model(workload.batch(step, dist.get_rank())).backward()
+        optimizer.step()
+    actual = summary(model)
+    state = sum(
+        state[key].to_local().nbytes
+        for state in optimizer.state.values()
+        for key in ("exp_avg", "exp_avg_sq")
+    )
+    rank = dist.get_rank()
+    position = rank % 2 * 2 + rank // 2 if setup.spread_optimizer else rank
+    expected = estimate_memory(units, setup, root="root").per_rank[position]
+    assert actual.weight_bytes == pytest.approx(expected.weights, rel=0.05)
+    assert actual.gradient_bytes == pytest.approx(expected.gradients, rel=0.05)
+    assert actual.buffer_bytes == pytest.approx(expected.buffers, rel=0.05)
+    assert state == pytest.approx(expected.optimizer_state, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "name, setup",
+    [
+        ("comm-bound", Setup(2)),  # compute-bound has the same shapes
+        ("many-small", Setup(2)),
+        ("many-small", Setup(3, compute_bytes=2)),
+        ("many-small", Setup(2, strategy="zero2")),
+        ("many-small", Setup(4, replicas=2, spread_optimizer=True)),
+    ],
+)
+def test_the_estimate_is_within_five_percent(name, setup):
+    ranks(setup.world_size).run(compare, name, setup)
