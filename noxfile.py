@@ -30,6 +30,20 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def torchrec(session: nox.Session) -> None:
+    """Test resharding against TorchRec. `-- bench ARGUMENTS` runs `mfsdp-reshard bench` with it."""
+    prepare(session, "pytest", "pytest-timeout", "tensordict", "torchmetrics", "pyre-extensions")
+    # Kept where other sessions do not see it, and without the GPU build that it asks for.
+    folder = ENVIRONMENT / "torchrec"
+    install(session, "--no-deps", "--upgrade", f"--target={folder}", "torchrec", "fbgemm-gpu-cpu")
+    session.env["PYTHONPATH"] = str(folder)
+    if session.posargs[:1] == ["bench"]:
+        session.run(BIN / "mfsdp-reshard", *session.posargs)
+    else:
+        session.run(BIN / "pytest", ROOT / "tests" / "test_reshard_torchrec.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     # The packages ship test helpers, so their types depend on pytest's.

@@ -69,10 +69,10 @@ class Layout:
         bounds = self._row_bounds(shapes)
         distinct: dict[tuple[tuple[int, ...], tuple[int, ...]], int] = {}
         index = tuple(distinct.setdefault((shapes[n], bounds[n]), len(distinct)) for n in names)
-        inside = [
-            Manifest(names, index, tuple(self._form(*each, dtype, place) for each in distinct))
-            for place in itertools.product(*(range(axis.ranks) for axis in self.axes))
-        ]
+        inside = []
+        for place in itertools.product(*(range(axis.ranks) for axis in self.axes)):
+            brief = Manifest.of([], (self._form(*each, dtype, place) for each in distinct))
+            inside.append(Manifest(names, tuple([brief.index[i] for i in index]), brief.forms))
         outside = [Manifest.of([], [])]
         return outside * self.first_rank + inside + outside * (world_size - self.stop)
 

@@ -1,0 +1,86 @@
+"""The stages of a TorchRec reshard: read, build, transfer, finish, each with a vote; then commit."""
+
+from typing import Any
+
+import torch
+
+from .._errors import LayoutError, by_rank
+from .._line import Line, line_of
+from .._progress import Progress
+from .._report import Report
+from .._transfer import DEFAULT_STAGING_BYTES, transfer
+from . import _torchrec_compat as compat
+from ._changes import Change, outline, read_changes
+from ._output_order import keep_output_order
+from ._state import Facts, Sides, apply_settings, facts_of
+
+
+def reshard(
+    model: Any, plan: Any, *, staging_bytes: int = DEFAULT_STAGING_BYTES, progress: Progress = False
+) -> Report:
+    """Give a `DistributedModelParallel` another plan, in place, between steps. Collective.
+
+    `plan` is a `ShardingPlan`, or `{module path: {table: sharding}}` for just the tables that
+    change. A sharding is a `ParameterSharding` or the likes of `table_wise(rank=1)`. Weights,
+    fused optimizer state and learning rates go along. If any rank fails, all raise and the model
+    is as it was. The other arguments are those of `transfer`.
+    """
+    line = line_of(_group_of(model))
+    changes, facts = _agree(line, model, plan)
+
+    def build() -> tuple[list[Any], Sides]:
+        modules, sides = [], Sides()
+        for change, known in zip(changes, facts, strict=True):
+            modules.append(new := compat.build(model, *change))
+            keep_output_order(change.module, new)
+            apply_settings(new, known)
+            sides.add(change, new, known)
+        return modules, sides
+
+    @torch.no_grad()
+    def merge() -> None:
+        for each in sides.merges:
+            each.apply()
+
+    modules, sides = line.vote("building the new TorchRec modules", build)
+    report = transfer(
+        sides.source,
+        sides.destination,
+        group=line.group,
+        staging_bytes=staging_bytes,
+        progress=progress,
+    )
+    line.vote("merging optimizer state", merge)
+    for change, new in zip(changes, modules, strict=True):
+        compat.become(change.module, new)
+    # A new dictionary, because the old one is the user's: it may be how they mean to go back.
+    compat.set_plan(model, dict(model.plan.plan) | {c.path: c.plan for c in changes})
+    return report
+
+
+def _group_of(model: Any) -> Any:
+    try:
+        return compat.environment(model).process_group
+    except AttributeError:
+        return None  # Not a TorchRec model, which `read_changes` tells every rank.
+
+
+def _agree(line: Line, model: Any, plan: Any) -> tuple[list[Change], list[Facts]]:
+    def read() -> tuple[list[Change], Any]:
+        changes = read_changes(model, plan)
+        return changes, [outline(changes), [facts_of(change.module) for change in changes]]
+
+    changes, answers = line.poll("reading the TorchRec plan", read)
+    outlines = dict(zip(line.global_ranks, (each for each, _ in answers), strict=True))
+    for table in sorted(set().union(*outlines.values())):
+        views = {rank: each.get(table, "unchanged") for rank, each in outlines.items()}
+        if len(set(views.values())) > 1:
+            raise LayoutError(
+                f"Ranks disagree on the plan for {table!r}:{by_rank(views)}\nPass the same plan "
+                "on every rank, such as one from the planner's collective_plan."
+            )
+    facts: list[Facts] = [{} for _ in changes]
+    for _, theirs in answers:
+        for known, more in zip(facts, theirs, strict=True):
+            known.update(more)
+    return changes, facts
