@@ -78,3 +78,35 @@ def test_half_precision_sums_round_once(dtype):
     for direct, staged in ranks(3).run(sum_random_terms, dtype):
         assert torch.equal(direct, exact)
         assert torch.equal(staged, exact)
+
+
+def gather_from_allocated_shards(offsets):
+    with open_backend("shm") as backend:
+        output, shards = (backend.allocate(6, torch.int64) for _ in range(2))
+        shard = shards.fill_(-1)[offsets[backend.rank] :][:2]
+        seen = []
+        for step in range(2):
+            shard.fill_(10 * step + backend.rank)
+            backend.all_gather(output, shard).wait()
+            seen.append(output.tolist())
+        return seen
+
+
+@pytest.mark.parametrize("offsets", [(1, 1, 1), (0, 2, 4), (0, 0, 3)])
+def test_separate_shards_may_lie_anywhere_in_allocated_memory(offsets):
+    expected = [[0, 0, 1, 1, 2, 2], [10, 10, 11, 11, 12, 12]]
+    assert ranks(3).run(gather_from_allocated_shards, offsets) == [expected] * 3
+
+
+def count_plans_around_a_free():
+    with open_backend("shm") as backend:
+        tensor = backend.allocate(4, torch.float32)
+        backend.all_reduce(tensor).wait()
+        before = len(backend._plans)
+        del tensor
+        return before, len(backend._plans)
+
+
+def test_an_address_is_forgotten_with_its_memory():
+    """The system may hand it out again, as private memory with no peers' parts beside it."""
+    assert ranks(2).run(count_plans_around_a_free) == [(1, 0)] * 2

@@ -193,7 +193,8 @@ class Backend(ABC):
     def _describe(
         self, kind: str, whole: torch.Tensor, role: str, counts: Sequence[int] | None, tag: str
     ) -> Operation:
-        self._check_usable()
+        if self._failure is not None:
+            raise CommunicationError(self._failure)
         check_tensor(whole, role, self.device)
         counts = None if counts is None else tuple(counts)
         return describe(kind, whole.numel(), whole.dtype, counts, self.world_size, tag)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 import sys
+import weakref
 from itertools import accumulate
 
 import torch
@@ -16,11 +17,11 @@ from mfsdp_comm._operation import Operation
 from mfsdp_comm._shm.control import CONTROL_BYTES, INLINE_BYTES, NO_SEGMENT, Control, pack_note
 from mfsdp_comm._shm.faults import Faults, Process
 from mfsdp_comm._shm.memory import Segment, SegmentTable, offer, stride_for
-from mfsdp_comm._shm.queue import Queue
+from mfsdp_comm._shm.queue import Plan, Queue, Transfer
 from mfsdp_comm._shm.transfers import Route, Steps, gather_staged
 from mfsdp_comm._torch_compat import is_fake
 
-_ROUTES_KEPT = 2048
+_PLANS_KEPT = 2048
 
 
 class ShmBackend(Backend):
@@ -51,7 +52,9 @@ class ShmBackend(Backend):
         self._queue = Queue(self, self._control, self._faults)
         self._segments = SegmentTable()
         self._allocations = 0
-        self._routes: dict[tuple[bytes, int, int, int], tuple[Route, bytes]] = {}
+        # By header and addresses. Emptied whenever a segment comes or goes, since an address then
+        # changes its meaning.
+        self._plans: dict[tuple[bytes, int, int], Plan] = {}
 
     def _connect(self) -> tuple[Segment, list[Process]]:
         """Map the control block. Whatever fails, each rank attends both meetings."""
@@ -88,57 +91,62 @@ class ShmBackend(Backend):
             segment = Segment(ticket, stride, self.rank, self.world_size, self._allocations)
             self._exchange(b"", header)
         self._segments.add(segment)
-        self._routes.clear()  # Some are for freed memory, and would pile up as models come and go.
+        self._plans.clear()
+        weakref.finalize(segment, _forget_plans, weakref.ref(self))
         return segment.own_part(max(nbytes, 1))[:nbytes]
 
+    # Operations hold storages rather than tensors, which their owner may point elsewhere meanwhile.
+
     def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle:
-        whole = output.data_ptr()
-        own = whole + op.offsets[self.rank] * op.dtype.itemsize
-        if shard.data_ptr() != own:
-            ctypes.memmove(own, shard.data_ptr(), shard.nbytes)
-        route, note, segment = self._route(op, whole, own)
-        # Storages are held rather than tensors, which their owner may point elsewhere meanwhile.
-        buffers = segment, output.untyped_storage()
-        return self._queue.submit(op.header, note, route.gather, segment is not None, buffers)
+        key = op.header, output.data_ptr(), shard.data_ptr()
+        own = key[1] + op.offsets[self.rank] * op.dtype.itemsize
+        if key[2] != own:
+            ctypes.memmove(own, key[2], shard.nbytes)
+        plan = self._plans.get(key) or self._plan("all_gather", op, key)
+        return self._queue.submit(plan, (output.untyped_storage(), shard.untyped_storage()))
 
     def _reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
-        route, note, segment = self._route(op, full.data_ptr(), shard.data_ptr())
-        buffers = segment, full.untyped_storage(), shard.untyped_storage()
-        return self._queue.submit(op.header, note, route.reduce, segment is not None, buffers)
+        key = op.header, full.data_ptr(), shard.data_ptr()
+        plan = self._plans.get(key) or self._plan("reduce_scatter", op, key)
+        return self._queue.submit(plan, (full.untyped_storage(), shard.untyped_storage()))
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         whole = tensor.data_ptr()
-        own = whole + op.offsets[self.rank] * op.dtype.itemsize
-        route, note, segment = self._route(op, whole, own)
-        buffers = segment, tensor.untyped_storage()
-        transfer = route.reduce_then_gather
-        return self._queue.submit(op.header, note, transfer, segment is not None, buffers)
+        key = op.header, whole, whole + op.offsets[self.rank] * op.dtype.itemsize
+        plan = self._plans.get(key) or self._plan("all_reduce", op, key)
+        return self._queue.submit(plan, tensor.untyped_storage())
 
-    def _route(self, op: Operation, whole: int, shard: int) -> tuple[Route, bytes, Segment | None]:
-        """The route, the note that tells peers where our buffer is, and the buffer's segment."""
-        segment = self._segments.find(whole)
-        # Serials are never reused, so an address that now lies in other memory misses the cache.
-        serial = NO_SEGMENT if segment is None else segment.serial
-        key = op.header, whole, shard, serial
-        known = self._routes.get(key)
-        if known is None:
-            if len(self._routes) >= _ROUTES_KEPT:
-                self._routes.clear()
-            stride, position = (segment.stride, whole - segment.own) if segment else (None, 0)
-            route = Route(self._control, op, whole, shard, stride)
-            known = self._routes[key] = route, pack_note(op.header, serial, position)
-        return known[0], known[1], segment
+    def _plan(self, kind: str, op: Operation, key: tuple[bytes, int, int]) -> Plan:
+        header, whole, shard = key
+        segment, shard_segment = self._segments.find(whole), self._segments.find(shard)
+        route = Route(self._control, op, whole, shard, segment.stride if segment else None)
+        common = pack_note(header, *_locate(whole, segment))
+        note = common + pack_note(b"", *_locate(shard, shard_segment))
+        transfer: Transfer = {
+            "all_gather": route.gather,
+            "reduce_scatter": route.reduce,
+            "all_reduce": route.reduce_then_gather,
+        }[kind]
+        separate = shard != whole + op.offsets[self.rank] * op.dtype.itemsize
+        if kind == "all_gather" and separate and shard_segment is not None:
+            transfer = route.gather_from_shards(note, shard_segment.stride)
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        segments = tuple(weakref.ref(each) for each in {segment, shard_segment} if each)
+        plan = self._plans[key] = Plan(header, note, common, transfer, bool(segment), segments)
+        return plan
 
     def _exchange(self, payload: bytes, header: bytes) -> list[bytes]:
         payloads: list[bytes] = []
         note = pack_note(header, NO_SEGMENT, len(payload), payload[:INLINE_BYTES])
-        self._queue.submit(
-            header,
-            note,
-            lambda index, _: self._collect(index, payload, payloads),
-            shared=False,
-            buffers=None,
-        ).wait()
+
+        def collect(index: int, identical: bool) -> Steps | None:
+            if not identical or len(payload) > INLINE_BYTES:
+                return self._collect(index, payload, payloads)
+            payloads.extend([payload] * self.world_size)
+            return None
+
+        self._queue.submit(Plan(header, note, note, collect, False), None).wait()
         return payloads
 
     def _collect(self, index: int, payload: bytes, payloads: list[bytes]) -> Steps:
@@ -166,7 +174,17 @@ class ShmBackend(Backend):
         if hasattr(self, "_queue"):
             self._queue.drop_pending()
             self._faults.stop()
-            del self._queue, self._faults, self._control, self._routes
+            self._plans.clear()
+            del self._queue, self._faults, self._control
+
+
+def _forget_plans(reference: "weakref.ref[ShmBackend]") -> None:
+    if (backend := reference()) is not None:
+        backend._plans.clear()
+
+
+def _locate(address: int, segment: Segment | None) -> tuple[int, int]:
+    return (segment.serial, address - segment.own) if segment else (NO_SEGMENT, 0)
 
 
 def _cannot_share(error: OSError) -> SelectionError:

@@ -5,6 +5,8 @@ x86-64 keeps both orders without fences, which Python does not have.
 """
 
 import struct
+from os import sched_yield
+from time import monotonic
 from typing import NamedTuple
 
 from mfsdp_comm._errors import readable
@@ -17,7 +19,7 @@ DONE = 8  # Operations for which it has finished reading its peers' memory.
 PHASE = 16  # Barriers that it has reached inside operations.
 STUCK = 24  # Set by its watcher thread while it sits in a torch.distributed collective.
 _STATE = 32
-_ALARM = 40  # Only the first rank's is used: any rank that leaves sets it, so one load tells.
+ALARM = 40  # Only the first rank's is used: any rank that leaves sets it, so one load tells.
 
 _CLOSED, _ABORTED = 1, 2
 _REASON_AT, _REASON_BYTES = 1024, 3072
@@ -33,7 +35,7 @@ _STAGES_AT = _RING_AT + RING_SLOTS * _SLOT_BYTES
 CONTROL_BYTES = _STAGES_AT + 2 * STAGE_BYTES
 
 NO_SEGMENT = -1
-_SPINS = range(300)
+_SPIN_SECONDS = 0.0002
 
 
 class Note(NamedTuple):
@@ -63,6 +65,17 @@ class Control:
         self.words = [part.cast("q") for part in self._parts]
         self.own_words = self.words[rank]
         self._peer_words = [self.words[peer] for peer in self.peers]
+        slots = [
+            [
+                part[start : start + _SLOT_BYTES]
+                for start in range(_RING_AT, _STAGES_AT, _SLOT_BYTES)
+            ]
+            for part in self._parts
+        ]
+        self._slots, self._own_slots = slots, slots[rank]
+        self._peer_slots = [
+            [slots[peer][slot] for peer in self.peers] for slot in range(RING_SLOTS)
+        ]
 
     def reached(self, word: int, target: int) -> bool:
         """Whether every peer's counter is at `target` or beyond."""
@@ -72,35 +85,38 @@ class Control:
         return True
 
     def reached_soon(self, word: int, target: int) -> bool:
-        """Like `reached`, after spinning for some microseconds: peers are often just behind."""
+        """Like `reached`, after spinning for a moment: peers are often just behind."""
         for words in self._peer_words:
             if words[word] < target:
-                for _ in _SPINS:
-                    if words[word] >= target:
-                        break
-                else:
-                    return False
+                deadline = monotonic() + _SPIN_SECONDS
+                while words[word] < target:
+                    if monotonic() > deadline:
+                        return False
+                    sched_yield()  # The peer may need this very core.
         return True
+
+    def room_until(self) -> int:
+        """The first operation whose slot in the ring some peer has yet to finish with."""
+        done = self.own_words[ISSUED]
+        return min((words[DONE] for words in self._peer_words), default=done) + RING_SLOTS
 
     def behind(self, word: int, target: int) -> list[int]:
         return sorted(peer for peer in self.peers if self.words[peer][word] < target)
 
     def post(self, index: int, note: bytes) -> None:
         """Post operation `index`. Peers must be done with the one that had its slot."""
-        start = _RING_AT + index % RING_SLOTS * _SLOT_BYTES
-        self._parts[self.rank][start : start + len(note)] = note
+        self._own_slots[index % RING_SLOTS][: len(note)] = note
         self.own_words[ISSUED] = index + 1
 
-    def all_posted_exactly(self, index: int, note: bytes) -> bool:
-        start = _RING_AT + index % RING_SLOTS * _SLOT_BYTES
-        for peer in self.peers:
-            if self._parts[peer][start : start + len(note)].tobytes() != note:
+    def all_posted(self, index: int, note: bytes) -> bool:
+        """Whether every peer's note for operation `index` starts with `note`."""
+        for slot in self._peer_slots[index % RING_SLOTS]:
+            if slot[: len(note)].tobytes() != note:
                 return False
         return True
 
     def note(self, rank: int, index: int) -> Note:
-        start = _RING_AT + index % RING_SLOTS * _SLOT_BYTES
-        slot = self._parts[rank][start : start + _SLOT_BYTES].tobytes()
+        slot = self._slots[rank][index % RING_SLOTS].tobytes()
         length, segment, position = _NOTE.unpack_from(slot)
         end = _NOTE.size + length
         return Note(slot[_NOTE.size : end], segment, position, slot[end:])
@@ -118,11 +134,11 @@ class Control:
         text = (reason or "").encode(errors="backslashreplace")[:_REASON_BYTES]
         self._parts[self.rank][_REASON_AT : _REASON_AT + len(text)] = text
         self.own_words[_STATE] = _CLOSED if reason is None else _ABORTED
-        self.words[0][_ALARM] = 1
+        self.words[0][ALARM] = 1
 
     def departures(self) -> dict[int, str | None]:
         """The peers that have left, with the reason of each that aborted."""
-        if not self.words[0][_ALARM]:
+        if not self.words[0][ALARM]:
             return {}
         states = {peer: self.words[peer][_STATE] for peer in sorted(self.peers)}
         return {

@@ -5,19 +5,32 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
+from typing import NamedTuple
 
 from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._patience import Patience
-from mfsdp_comm._shm.control import DONE, ISSUED, RING_SLOTS, Control
+from mfsdp_comm._shm.control import ALARM, DONE, ISSUED, RING_SLOTS, Control
 from mfsdp_comm._shm.faults import Faults
 from mfsdp_comm._shm.transfers import Steps
 
-_SPIN_SECONDS = 0.001
+_SPIN_SECONDS = 0.0008
 
 # Moves the data, given the operation's position and whether all ranks posted identical notes.
 # Returns the remaining steps, or None if it could finish without waiting.
 Transfer = Callable[[int, bool], Steps | None]
+Condition = tuple[int, int]  # A word of the control block, and the value that peers must reach.
+
+
+class Plan(NamedTuple):
+    """All that is the same each time an operation is repeated on the same buffers."""
+
+    header: bytes
+    note: bytes
+    common: bytes  # The start of the note, which says where the whole buffer is.
+    transfer: Transfer
+    shared: bool  # Whether peers can read that buffer.
+    segments: tuple[Callable[[], object], ...] = ()  # Weak references to those that it reads.
 
 
 class Task(Handle):
@@ -31,11 +44,11 @@ class Task(Handle):
 
     def wait_readable(self) -> None:
         if self.queue.done <= self.index:
-            self.queue.run_until(self, returned=False)
+            self.queue.run_until(self, False)
 
     def wait(self) -> None:
         if self.lent or self.queue.done <= self.index:
-            self.queue.run_until(self, returned=True)
+            self.queue.run_until(self, True)
 
 
 _queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
@@ -49,76 +62,94 @@ class Queue:
         self._faults = faults
         self._issued = 0
         self._posted = 0
+        self._room = 0  # Operations below this can be posted without a look at the peers.
         self._unposted: deque[bytes] = deque()  # Notes for which the ring has no room yet.
-        self._pending: deque[Steps] = deque()
-        self._oldest_header = b""
+        # Each entry holds its operation's buffers until the data has moved.
+        self._pending: deque[tuple[Task, Plan, object]] = deque()
+        self._steps: Steps | None = None  # What remains of the oldest one's transfer.
         _queues.add(self)
 
-    def submit(
-        self, header: bytes, note: bytes, transfer: Transfer, shared: bool, buffers: object
-    ) -> Task:
-        """Queue `transfer`. `shared` says that peers can read the buffer which `note` locates."""
-        task = Task(self, self._issued, header)
-        self._issued += 1
+    def submit(self, plan: Plan, buffers: object) -> Task:
+        index = self._issued
+        self._issued = index + 1
+        task = Task(self, index, plan.header)
+        # A borrowed storage does not keep its segment, and so the peers' parts, mapped.
+        for segment in plan.segments:
+            buffers = buffers, segment()
+        self._pending.append((task, plan, buffers))
+        if self._posted == index < self._room:
+            self._control.post(index, plan.note)
+            self._posted = index + 1
+        else:
+            self._unposted.append(plan.note)
+            self._post()
         self._faults.thread = get_ident()
-        self._pending.append(self._steps(task, note, transfer, shared, buffers))
-        self._unposted.append(note)
-        self._post()
         return task
 
-    def run_until(self, task: Task, *, returned: bool) -> None:
+    def run_until(self, task: Task, returned: bool) -> None:
         """Work until `task` is done here and, if `returned`, peers have let go of its buffer."""
-        self._backend._check_usable()
-        patience = last = None
+        if self._backend._failure is not None:
+            self._backend._check_usable()
+        index, reached_soon = task.index, self._control.reached_soon
         try:
-            while True:
-                if self.done <= task.index:
-                    index = self.done
-                    condition = self._advance()
-                elif returned and task.lent:
-                    index, condition = task.index, (DONE, task.index + 1)
-                    task.lent = not self._control.reached(*condition)
-                    if not task.lent:
-                        return
-                else:
-                    return
-                if condition is None or (
-                    condition != last and self._control.reached_soon(*condition)
-                ):
-                    continue
-                if self._do_other_work():
-                    continue
-                if patience is None or condition != last:
-                    patience, last = Patience(self._backend.group, _SPIN_SECONDS), condition
-                self._backend._check_usable()  # Another thread may have aborted it.
-                header = task.header if index == task.index else self._oldest_header
-                self._faults.check_blocked(index, header, condition, patience)
+            while self.done <= index:
+                condition = self._advance()
+                if condition is not None and not reached_soon(*condition):
+                    self._block(self._pending[0][0], condition)
+            if returned and task.lent:
+                if not reached_soon(DONE, index + 1):
+                    self._block(task, (DONE, index + 1))
+                task.lent = False
         except BaseException as error:
             self._break(error)
             raise
 
     def drop_pending(self) -> None:
         self._pending.clear()
+        self._steps = None
+
+    def _block(self, task: Task, condition: Condition) -> None:
+        patience = Patience(self._backend.group, _SPIN_SECONDS)
+        while not self._control.reached(*condition):
+            if not self._do_other_work():
+                self._backend._check_usable()  # Another thread may have aborted it.
+                self._faults.check_blocked(task.index, task.header, condition, patience)
 
     def _break(self, error: BaseException) -> None:
         self._backend._fail(error)
         self.drop_pending()
 
     def _post(self) -> None:
-        while self._unposted and self._control.reached(DONE, self._posted - RING_SLOTS + 1):
+        self._room = self._control.room_until()
+        while self._unposted and self._posted < self._room:
             self._control.post(self._posted, self._unposted.popleft())
             self._posted += 1
 
-    def _advance(self) -> tuple[int, int] | None:
+    def _advance(self) -> Condition | None:
         """Take the oldest operation as far as it goes. Returns what it waits for, if anything."""
+        control, index = self._control, self.done
+        task, plan, _ = self._pending[0]
         if self._unposted:
             self._post()
-        condition = next(self._pending[0], None)
-        if condition is None:
-            self._pending.popleft()
-            self.done += 1
-            self._control.own_words[DONE] = self.done
-        return condition
+        if self._steps is None:
+            if self._posted <= index:
+                return DONE, index - RING_SLOTS + 1
+            if not control.reached(ISSUED, index + 1):
+                return ISSUED, index + 1
+            identical = control.all_posted(index, plan.common)
+            if not identical:
+                self._faults.check_headers(index, task.header)
+            task.lent = identical and plan.shared
+            self._steps = plan.transfer(index, identical)
+        if self._steps is not None:
+            if condition := next(self._steps, None):
+                return condition
+            self._steps = None
+        if task.lent and control.words[0][ALARM]:
+            self._faults.check_no_abort(task.header)
+        self._pending.popleft()
+        control.own_words[DONE] = self.done = index + 1
+        return None
 
     def _do_other_work(self) -> bool:
         """Advance all of this thread's backends: a peer may wait for them in another order."""
@@ -142,23 +173,3 @@ class Queue:
             except BaseException as error:
                 self._break(error)
                 raise
-
-    def _steps(
-        self, task: Task, note: bytes, transfer: Transfer, shared: bool, buffers: object
-    ) -> Steps:
-        """One operation's life. This frame holds `buffers` until the data has moved."""
-        control, index = self._control, task.index
-        self._oldest_header = task.header
-        while self._posted <= index:
-            yield DONE, index - RING_SLOTS + 1
-        while not control.reached(ISSUED, index + 1):
-            yield ISSUED, index + 1
-        identical = control.all_posted_exactly(index, note)
-        if not identical:
-            self._faults.check_headers(index, task.header)
-        task.lent = identical and shared
-        steps = transfer(index, identical)
-        if steps is not None:
-            yield from steps
-        if task.lent:
-            self._faults.check_no_abort(task.header)

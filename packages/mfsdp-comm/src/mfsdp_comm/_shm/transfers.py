@@ -4,8 +4,9 @@ Where every rank's buffer is at the same place in one segment, a rank reads its 
 `stride` bytes apart. Otherwise the data passes through the control block.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import memmove
+from functools import partial
 
 import torch
 
@@ -33,6 +34,7 @@ class Route:
         self._direct = stride is not None or not control.peers
         size = op.dtype.itemsize
         self._own = whole + op.offsets[control.rank] * size
+        self._sum: Callable[[], object] | None = None
         distances = [(peer - control.rank) * (stride or 0) for peer in control.peers]
         slices = [(whole + op.offsets[p] * size, op.counts[p] * size) for p in control.peers]
         self._addends = [self._own + distance for distance in distances]
@@ -49,12 +51,36 @@ class Route:
             memmove(destination, source, nbytes)
         return None
 
+    def gather_from_shards(self, note: bytes, stride: int) -> Callable[[int, bool], Steps | None]:
+        """A `gather` that reads the peers' separate shards, if all post this same `note`.
+
+        Their slices hold the same data, but have just been written: reading those would pull
+        every line out of a peer's cache, and its next write would have to pull it back.
+        """
+        control = self._control
+        copies = [
+            (destination, self._shard + (peer - control.rank) * stride, nbytes)
+            for (destination, _, nbytes), peer in zip(self._copies, control.peers, strict=True)
+        ]
+
+        def gather(index: int, same_place: bool) -> Steps | None:
+            if not (same_place and self._direct and control.all_posted(index, note)):
+                return self.gather(index, same_place)
+            for destination, source, nbytes in copies:
+                memmove(destination, source, nbytes)
+            return None
+
+        return gather
+
     def reduce(self, index: int, same_place: bool) -> Steps | None:
         """Sum this rank's slice of every rank's whole buffer into the shard."""
         op = self._op
         if not (same_place and self._direct):
             return _reduce_staged(self._control, self._shard, self._whole, op)
-        _sum(self._shard, self._own, self._addends, op.counts[self._control.rank], op.dtype)
+        if self._sum is None:
+            numel = op.counts[self._control.rank]
+            self._sum = _summation(self._shard, self._own, self._addends, numel, op.dtype)
+        self._sum()
         return None
 
     def reduce_then_gather(self, index: int, same_place: bool) -> Steps:
@@ -101,23 +127,26 @@ def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> S
         yield from _barrier(control)
         others = [control.stage(peer, phase) + rank * piece_bytes for peer in control.peers]
         numel = sizes[rank] // op.dtype.itemsize
-        _sum(shard + start, slices[rank] + start, others, numel, op.dtype)
+        _summation(shard + start, slices[rank] + start, others, numel, op.dtype)()
 
 
-def _sum(result: int, own: int, others: Sequence[int], numel: int, dtype: torch.dtype) -> None:
-    """Add up the vectors at `own` and `others`. `result` may be `own`."""
-    if not numel:
-        return
-    if not others:
-        memmove(result, own, numel * dtype.itemsize)
-        return
-    total = view(result, numel, dtype)
-    if len(others) > 1 and dtype in (torch.bfloat16, torch.float16):
-        _sum_in_float32(total, [view(address, numel, dtype) for address in (own, *others)])
-        return
-    torch.add(view(own, numel, dtype), view(others[0], numel, dtype), out=total)
-    for other in others[1:]:
-        total.add_(view(other, numel, dtype))
+def _summation(
+    result: int, own: int, others: Sequence[int], numel: int, dtype: torch.dtype
+) -> Callable[[], object]:
+    """A function that adds up the vectors at `own` and `others`. `result` may be `own`."""
+    if not (numel and others):
+        return partial(memmove, result, own, numel * dtype.itemsize)
+    total, *terms = (view(address, numel, dtype) for address in (result, own, *others))
+    if len(terms) == 2:
+        return partial(torch.add, terms[0], terms[1], out=total)
+    halves = dtype in (torch.bfloat16, torch.float16)
+    return partial(_sum_in_float32 if halves else _sum_in_place, total, terms)
+
+
+def _sum_in_place(total: torch.Tensor, terms: Sequence[torch.Tensor]) -> None:
+    torch.add(terms[0], terms[1], out=total)
+    for term in terms[2:]:
+        total.add_(term)
 
 
 def _sum_in_float32(total: torch.Tensor, terms: Sequence[torch.Tensor]) -> None:
