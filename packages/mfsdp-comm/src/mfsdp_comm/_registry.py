@@ -9,9 +9,25 @@ from mfsdp_comm._errors import SelectionError
 
 _ENTRY_POINT_GROUP = "mfsdp.backends"
 
+# Known by name only so that errors can say how to get them.
+VENDOR_PACKAGES = {
+    "mori": "mfsdp-comm-mori",
+    "nccl": "mfsdp-comm-nccl",
+    "rccl_sdma": "mfsdp-comm-nccl",
+}
+
+
+def installed() -> dict[str, EntryPoint]:
+    return _installed(tuple(sys.path))
+
 
 def choices() -> list[str]:
-    return ["auto", *sorted(_installed(tuple(sys.path)))]
+    return ["auto", *sorted(installed())]
+
+
+def install_command(name: str) -> str:
+    """By path: our packages are not on PyPI, where a stranger could take their names."""
+    return f"pip install ./packages/{VENDOR_PACKAGES[name]}"
 
 
 def find(wanted: object) -> type[Backend]:
@@ -34,14 +50,20 @@ def find(wanted: object) -> type[Backend]:
 
 
 def _load(name: str) -> type[Backend]:
-    entry = _installed(tuple(sys.path)).get(name)
-    if entry is None:
+    entry = installed().get(name)
+    if entry is None and name in VENDOR_PACKAGES:
         raise SelectionError(
-            "unknown backend. Check the spelling, or install the package that provides it."
+            f"it is not installed. In the mfsdp repository, run `{install_command(name)}`."
+        )
+    if entry is None:
+        commands = ", ".join(f"`{install_command(each)}` for {each}" for each in VENDOR_PACKAGES)
+        raise SelectionError(
+            "unknown backend. Check the spelling, or install the package that provides it. "
+            f"Ours install from the mfsdp repository: {commands}."
         )
     try:
         backend = entry.load()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SelectionError(
             f"importing {entry.value} failed ({type(error).__name__}: {error}). "
             "Repair or reinstall its package."

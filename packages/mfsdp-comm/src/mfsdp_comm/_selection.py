@@ -91,9 +91,12 @@ def _complete(
         raise SelectionError(
             f"`group` must be a live process group that includes this rank, not {group!r}."
         )
-    if name is None:
-        name = next(filter(None, map(os.environ.get, _VARIABLES)), "auto")
-    return _Request(name, group, _exact_device(device or _default_device(group)))
+    wanted = default_name() if name is None else name
+    return _Request(wanted, group, _exact_device(device or _default_device(group)))
+
+
+def default_name() -> str:
+    return next(filter(None, map(os.environ.get, _VARIABLES)), "auto")
 
 
 def _default_device(group: dist.ProcessGroup) -> str:
@@ -125,7 +128,7 @@ def _agree(request: _Request, *, already_open: bool) -> bool:
     if any(theirs != asked for theirs, _ in answers):
         by_rank = _by_global_rank(request.group, [theirs for theirs, _ in answers])
         raise SelectionError(
-            f"Ranks ask for different backends:{list_by_rank(by_rank)}\n{_how_to_choose()}"
+            f"Ranks ask for different backends:{list_by_rank(by_rank)}\n{how_to_choose()}"
         )
     return all(is_open for _, is_open in answers)
 
@@ -177,7 +180,7 @@ def _vote(request: _Request, error: Exception | None) -> None:
     if problems:
         raise SelectionError(
             f"Cannot open the backend {_label(request.wanted)}:{list_by_rank(problems)}\n"
-            f"{_how_to_choose()}"
+            f"{how_to_choose()}"
         ) from error
 
 
@@ -186,7 +189,7 @@ def _by_global_rank(group: dist.ProcessGroup, statements: list[str | None]) -> d
     return {rank: statement for rank, statement in pairs if statement is not None}
 
 
-def _how_to_choose() -> str:
+def how_to_choose() -> str:
     return (
         f"The choices are {', '.join(_registry.choices())}. Give every rank the same one, through "
         f"`backend=`, {' or '.join(_VARIABLES)}."

@@ -1,0 +1,13 @@
+"""The `mfsdp-comm` command."""
+
+import click
+
+from mfsdp_comm._tools.backends import backends
+from mfsdp_comm._tools.bench.command import bench
+from mfsdp_comm._tools.preflight.command import preflight
+
+
+@click.group(commands=[backends, preflight, bench], context_settings={"show_default": True})
+@click.version_option(package_name="mfsdp-comm")
+def main() -> None:
+    """List, check and measure mfsdp's communication backends."""

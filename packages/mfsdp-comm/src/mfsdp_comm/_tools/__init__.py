@@ -1,0 +1,1 @@
+"""What the `mfsdp-comm` command runs. The library imports none of it."""

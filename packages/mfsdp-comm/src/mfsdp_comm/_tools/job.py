@@ -1,0 +1,155 @@
+"""A command's ranks: those that torchrun started, or else a few of our own on this host."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import NoReturn
+
+import click
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm._torch_compat import FileStore, PrefixStore, Store, TCPStore
+
+_SECONDS_AFTER_FAILURE = 10.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's place among the others."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    node: str
+    device_type: str
+    store_file: Path | None  # None under torchrun, which serves a store itself.
+
+    @property
+    def device(self) -> torch.device:
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        # A launcher may show each rank a single GPU.
+        return torch.device("cuda", self.local_rank % max(1, torch.cuda.device_count()))
+
+    def connect(self, purpose: str, seconds: float) -> Store:
+        """A new connection to the job's store, with keys of its own for `purpose`."""
+        store: Store
+        if self.store_file is not None:
+            store = FileStore(str(self.store_file))
+        else:
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
+        store.set_timeout(timedelta(seconds=seconds))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return PrefixStore(f"mfsdp-comm/{attempt}/{purpose}", store)
+
+    def join_group(self, ranks: Sequence[int], purpose: str, seconds: float) -> None:
+        """Make `ranks` this process's default process group."""
+        if self.device_type == "cuda":
+            torch.cuda.set_device(self.device)
+        dist.init_process_group(
+            "gloo" if self.device_type == "cpu" else "cpu:gloo,cuda:nccl",
+            store=self.connect(f"{purpose}/{ranks[0]}", seconds),
+            rank=ranks.index(self.rank),
+            world_size=len(ranks),
+            timeout=timedelta(seconds=seconds),
+        )
+
+
+Main = Callable[[Job], int]  # Runs on every rank, and returns the exit status.
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def launch(main: Main, ranks: int | None, device_type: str) -> int:
+    if not under_torchrun():
+        return _run_here(main, ranks or default_ranks(device_type), device_type)
+    if ranks is not None:
+        raise click.UsageError("torchrun has started the ranks already. Leave out --ranks.")
+    # Held until the end, because with some launchers it is the first rank that serves the store.
+    _store, rank, world_size = next(dist.rendezvous("env://"))
+    node = f"node {os.environ.get('GROUP_RANK', 0)} ({socket.gethostname()})"
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return main(Job(rank, world_size, local_rank, node, device_type, None))
+
+
+def default_ranks(device_type: str) -> int:
+    return 2 if device_type == "cpu" else max(1, torch.cuda.device_count())
+
+
+def local_job(rank: int, world_size: int, device_type: str, folder: Path) -> Job:
+    """Set this process up as torchrun would, except that nothing leaves the loopback device."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+    node = f"node 0 ({socket.gethostname()})"
+    return Job(rank, world_size, rank, node, device_type, folder / "store")
+
+
+def start_process(device_type: str, target: Callable[..., None], *arguments: object) -> BaseProcess:
+    """Forking saves importing torch again, but a forked child cannot use a GPU."""
+    forks = device_type == "cpu" and sys.platform == "linux"
+    context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
+    process = context.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def run_and_exit(main: Main, job: Job) -> NoReturn:
+    """Skips the interpreter's clean-up, which waits for ever on a collective that failed."""
+    status = 1
+    try:
+        status = main(job)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _run_here(main: Main, world_size: int, device_type: str) -> int:
+    with tempfile.TemporaryDirectory(prefix="mfsdp-comm-") as folder:
+        processes = [
+            start_process(device_type, _run_rank, main, rank, world_size, device_type, Path(folder))
+            for rank in range(world_size)
+        ]
+        try:
+            statuses = _wait_for(processes)
+        finally:
+            for process in processes:
+                process.kill()
+    for rank, status in enumerate(statuses):
+        if status not in (0, 1, None):
+            click.echo(f"Rank {rank} died with status {status}.", err=True)
+    return int(any(statuses))
+
+
+def _wait_for(processes: Sequence[BaseProcess]) -> list[int | None]:
+    """Exit statuses, with None for ranks that are still waiting for one that has failed."""
+    while not any(process.exitcode for process in processes):
+        running = [process.sentinel for process in processes if process.exitcode is None]
+        if not running:
+            break
+        wait(running, timeout=1)
+    deadline = time.monotonic() + _SECONDS_AFTER_FAILURE
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return [process.exitcode for process in processes]
+
+
+def _run_rank(main: Main, rank: int, world_size: int, device_type: str, folder: Path) -> None:
+    run_and_exit(main, local_job(rank, world_size, device_type, folder))

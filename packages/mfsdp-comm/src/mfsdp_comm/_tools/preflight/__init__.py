@@ -1,0 +1,1 @@
+"""`mfsdp-comm preflight`."""

@@ -1,0 +1,103 @@
+"""Bit-exact collectives among some ranks, each in a child process.
+
+A child can be killed when it hangs, takes only itself down when a vendor library exits, and
+starts afresh for libraries that serve one process group in a process's life.
+"""
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+import torch
+
+from mfsdp_comm._backend import Backend
+from mfsdp_comm._errors import CommunicationError, SelectionError
+from mfsdp_comm._selection import open_backend
+from mfsdp_comm._tools.job import Job, start_process
+from mfsdp_comm._tools.preflight.report import Problem
+from mfsdp_comm._tools.trial import KINDS, Trial
+
+WITHIN, ACROSS = "within the node", "across nodes"
+
+_CHECK_NETWORK = (
+    "Check that GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME on GPUs, name an interface over which "
+    "the ranks reach each other, and that no firewall is in the way."
+)
+_TRY_TORCH = (
+    "Run again with --backend torch. If that passes, the fault is in this backend or its vendor's "
+    "library; if not, in the drivers, the network or the hardware."
+)
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    backend: str
+    ranks: list[int]
+    nbytes: int
+    seconds: float
+
+    def run(self, job: Job) -> tuple[str | None, list[Problem]]:
+        """The name of the backend that ran, and what went wrong on this rank."""
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        child = start_process(job.device_type, self._report, job, theirs)
+        theirs.close()
+        try:
+            if not ours.poll(self.seconds):
+                cause = f"The collectives did not finish within {self.seconds:g} s."
+                return None, [Problem(cause, f"{_CHECK_NETWORK} Or raise --timeout.")]
+            outcome: tuple[str | None, list[Problem]] = ours.recv()
+            child.join(self.seconds)
+            return outcome
+        except EOFError:
+            child.join()
+            return None, [Problem(f"The process died with status {child.exitcode}.", _TRY_TORCH)]
+        finally:
+            child.kill()
+
+    def _report(self, job: Job, parent: Connection) -> None:
+        parent.send(self._attempt(job))
+        os._exit(0)  # Clean-up would wait for ever on a collective that failed.
+
+    def _attempt(self, job: Job) -> tuple[str | None, list[Problem]]:
+        # Peers give up before we are killed, and can then say whom they were waiting for.
+        patience = self.seconds * 0.8
+        try:
+            job.join_group(self.ranks, self.name, patience)
+        except Exception as error:
+            return None, [Problem(f"The ranks could not connect: {error}", _CHECK_NETWORK)]
+        try:
+            backend = open_backend(self.backend, device=job.device)
+            faults = list(_faults(backend, self.nbytes))
+            backend.exchange(b"", tag="end of preflight")  # No peer still needs this process.
+        except SelectionError as error:
+            cure = "If the backend is to serve only inside nodes, as under HSDP, pass --hsdp."
+            spans_nodes = self.name == ACROSS
+            return None, [Problem(str(error), cure if spans_nodes else "Do as the cause says.")]
+        except CommunicationError as error:
+            return None, [Problem(str(error), f"Mend the rank that it names. {_CHECK_NETWORK}")]
+        except Exception as error:
+            return None, [Problem(repr(error), _TRY_TORCH)]
+        return backend.name, [Problem(fault, _TRY_TORCH) for fault in faults[:1]]
+
+
+def _faults(backend: Backend, nbytes: int) -> Iterator[str]:
+    """Small, unaligned and large buffers, before and after the memory is registered."""
+    largest = max(1024, nbytes // 4 // backend.world_size)
+    capacity = largest * 4 * backend.world_size
+    backend.reserve([capacity])
+    memory = backend.allocate(capacity, torch.uint8)
+    for seed in range(2):
+        for kind in KINDS:
+            dtype = torch.bfloat16 if kind == "all_gather" else torch.float32
+            for count in (3, 1024, largest * 4 // dtype.itemsize):
+                whole = memory.view(dtype)[: count * backend.world_size]
+                shard = whole.chunk(backend.world_size)[backend.rank]
+                trial = Trial(kind, whole, shard, backend.rank, backend.world_size)
+                trial.fill(seed)
+                trial.start(backend).wait()
+                if fault := trial.fault(seed):
+                    yield fault
+        backend.register()
