@@ -65,8 +65,9 @@ class Block(nn.Module):
     def forward(self, hidden: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
         hidden = hidden + self.output(self.attend(self.attention_norm(hidden), rotation))
         normed = self.ffn_norm(hidden)
-        hidden = hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return hidden
+        gated = functional.silu(self.gate(normed)) * self.up(normed)
+        result: torch.Tensor = hidden + self.down(gated)
+        return result
 
     def attend(self, normed: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
         heads = (-1, HEAD_SIZE)
