@@ -27,7 +27,6 @@ class MoriBackend(TorchBackend):
     name = "mori"
     interface_version = 1
     accelerated = frozenset({"all_gather"})
-    one_group_per_process = True
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)

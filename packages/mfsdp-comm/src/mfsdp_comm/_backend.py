@@ -51,9 +51,6 @@ class Backend(ABC):
     #: What the backend runs itself rather than through torch.distributed, out of "all_gather",
     #: "reduce_scatter", "all_reduce" and "uneven" (the first two with unequal counts).
     accelerated: ClassVar[frozenset[str]] = frozenset()
-    #: Whether a process that has used the backend on some ranks can never use it on others, as
-    #: with MORI. A tool that tries several groups then needs a process for each.
-    one_group_per_process: ClassVar[bool] = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Set up local state only. Whatever involves peers belongs in `_open`."""
