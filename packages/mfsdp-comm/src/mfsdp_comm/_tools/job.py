@@ -18,6 +18,7 @@ from typing import NoReturn
 import click
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from mfsdp_comm._torch_compat import FileStore, PrefixStore, Store, TCPStore
 
@@ -80,7 +81,7 @@ def launch(main: Main, ranks: int | None, device_type: str) -> int:
     if ranks is not None:
         raise click.UsageError("torchrun has started the ranks already. Leave out --ranks.")
     # Held until the end, because with some launchers it is the first rank that serves the store.
-    _store, rank, world_size = next(dist.rendezvous("env://"))
+    _store, rank, world_size = next(rendezvous("env://"))
     node = f"node {os.environ.get('GROUP_RANK', 0)} ({socket.gethostname()})"
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     return main(Job(rank, world_size, local_rank, node, device_type, None))

@@ -8,16 +8,11 @@ import torch
 _UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}
 
 
-class Size(click.ParamType):
-    name = "size"
-
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> int:
-        match = re.fullmatch(r"([1-9]\d*) ?(?:([KMG])(?:iB)?|B)?", str(value), re.IGNORECASE)
-        if match is None:
-            self.fail(f"{value!r} is not a size in bytes, such as 512, 4K or 16M.", param, ctx)
-        return int(match[1]) * _UNITS.get((match[2] or "").upper(), 1)
+def size(text: str) -> int:
+    match = re.fullmatch(r"([1-9]\d*) ?(?:([KMG])(?:iB)?|B)?", str(text), re.IGNORECASE)
+    if match is None:
+        raise click.BadParameter(f"{text!r} is not a size in bytes, such as 512, 4K or 16M.")
+    return int(match[1]) * _UNITS.get((match[2] or "").upper(), 1)
 
 
 def format_size(nbytes: int) -> str:

@@ -38,7 +38,7 @@ _DTYPE = torch.float32
 @click.option(
     "--size",
     "sizes",
-    type=options.Size(),
+    type=options.size,
     multiple=True,
     default=("4K", "64K", "1M", "4M", "16M", "64M"),
     help="Bytes of the whole buffer. May be repeated.",
@@ -110,7 +110,7 @@ class Benchmark:
         if prints_table:
             click.echo(", ".join(f"{name} {value}" for name, value in setting.items()))
             click.echo(_header(self.gemm))
-        results = []
+        results: list[dict[str, object]] = []
         for rows in self._measure(backend):
             results += map(asdict, rows)
             if prints_table:

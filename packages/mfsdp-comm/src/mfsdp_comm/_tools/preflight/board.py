@@ -21,7 +21,7 @@ class Board:
         """The notes that arrived in time, by rank, as the first rank saw them."""
         self._store.set(f"{topic}/{self._job.rank}", json.dumps(note))
         if self._job.rank == 0:
-            keys = [f"{topic}/{rank}" for rank in range(self._job.world_size)]
+            keys = self._keys(topic)
             self._wait(keys, self._seconds)
             arrived = [rank for rank, key in enumerate(keys) if self._store.check([key])]
             notes = [(rank, json.loads(self._store.get(keys[rank]))) for rank in arrived]
@@ -30,8 +30,14 @@ class Board:
 
     def leave(self) -> None:
         """When one rank fails, torchrun ends the others and the store. Let them print first."""
+        self._store.set(f"printed/{self._job.rank}", "")
+        self._wait(self._keys("printed"), _SECONDS_TO_LEAVE)
         self._store.set(f"left/{self._job.rank}", "")
-        self._wait([f"left/{rank}" for rank in range(self._job.world_size)], _SECONDS_TO_LEAVE)
+        if self._job.rank == 0:  # It may be serving the store.
+            self._wait(self._keys("left"), _SECONDS_TO_LEAVE)
+
+    def _keys(self, topic: str) -> list[str]:
+        return [f"{topic}/{rank}" for rank in range(self._job.world_size)]
 
     def _wait(self, keys: list[str], seconds: float) -> None:
         deadline = time.monotonic() + seconds

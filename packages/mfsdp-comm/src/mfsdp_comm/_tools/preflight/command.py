@@ -28,7 +28,7 @@ _SILENT = Problem(
 @options.device_option
 @options.ranks_option
 @click.option("--hsdp", is_flag=True, help="Use the backend inside nodes only, and torch between.")
-@click.option("--size", type=options.Size(), default="32M", help="The largest buffer to try.")
+@click.option("--size", type=options.size, default="32M", help="The largest buffer to try.")
 @click.option(
     "--timeout",
     "seconds",
@@ -92,6 +92,8 @@ class Preflight:
         chosen = f"--size {self.nbytes}{' --hsdp' * self.hsdp}"
         facts = {"backend": self.backend, "device": job.device_type, "options": chosen, **facts}
         notes = board.share("survey", [job.node, facts if job.local_rank == 0 else None, problems])
+        # Nodes print the same report even if they were asked for different things.
+        report.backend, report.device = (notes[0][1][name] for name in ("backend", "device"))
         report.nodes = {}
         for rank, (node, _, _) in notes.items():
             report.nodes.setdefault(node, []).append(rank)
