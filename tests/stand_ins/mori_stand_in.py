@@ -1,0 +1,297 @@
+"""MORI and an AMD GPU, played on CPU ranks: real data moves, and MORI's rules are enforced.
+
+On every rank, before opening the backend:
+
+    with mori_stand_in.installed(ranks_per_node=2) as mori:
+        fully_shard(model, backend="mori")
+
+A result stays poisoned until its stream has run, which happens only when something waits for it.
+"""
+
+import contextlib
+import inspect
+import os
+import sys
+import tempfile
+import types
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from mfsdp_comm_mori import MoriBackend, _backend, _machine, _session, _torch_compat
+from stream_stand_in import Gpu, require
+
+MIB = 1 << 20
+POISON = 0xFF
+MORI_SHMEM_INIT_WITH_UNIQUEID = 1
+
+_mori = None
+
+
+class Mori:
+    """The library's state in one process, and a log of what was asked of it."""
+
+    def __init__(self, folder):
+        self.gpu = Gpu()
+        self.init_status = 0
+        self.place = None  # (rank, ranks) once started
+        self.heap = self.heap_used = 0
+        self.workspaces = []
+        self.calls = Counter()
+        self.fenced = False
+        self._folder, self._peers = folder, None
+
+    def shmem_get_unique_id(self):
+        return str(self._folder / "bootstrap").encode().ljust(128, b"\0")
+
+    def shmem_init_attr(self, flags, rank, nranks, unique_id):
+        self.calls["init"] += 1
+        if self.place is not None:
+            return 0
+        require(flags == MORI_SHMEM_INIT_WITH_UNIQUEID, "the flag for a unique id")
+        require(len(unique_id) == 128, "an id of 128 bytes")
+        size = os.environ.get("MORI_SHMEM_HEAP_SIZE", "4G")
+        self.heap = int(size.rstrip("MG")) << {"M": 20, "G": 30}.get(size[-1], 0)
+        require(self.heap <= self.gpu.free_bytes, "a heap that fits, or the process exits")
+        store = dist.FileStore(unique_id.rstrip(b"\0").decode(), -1)
+        self._peers = dist.ProcessGroupGloo(store, rank, nranks, timedelta(seconds=30))
+        heaps = self.gather(torch.tensor([self.heap]))
+        require(len(heaps.view(torch.int64).unique()) == 1, "equal heaps on all ranks")
+        if self.init_status == 0:
+            self.place = (rank, nranks)
+        return self.init_status
+
+    def shmem_mype(self):
+        require(self.place is not None, "a successful init before shmem_mype")
+        return self.place[0]
+
+    def shmem_npes(self):
+        require(self.place is not None, "a successful init before shmem_npes")
+        return self.place[1]
+
+    def shmem_barrier_on_stream(self, stream=None):
+        require(stream is self.gpu.current_stream(), "the caller's stream, not the null stream")
+        self.fenced = True
+
+    def malloc(self, *sizes):
+        self.heap_used += sum(sizes)
+        require(self.heap_used <= self.heap, "workspaces that fit the heap")
+
+    def gather(self, tensor):
+        with torch.inference_mode(False):
+            ours = tensor.view(torch.uint8).clone()
+            parts = [torch.empty_like(ours) for _ in range(self._peers.size())]
+            self._peers.allgather([parts], [ours]).wait()
+            return torch.cat(parts)
+
+
+class _Workspace:
+    def _set_up(self, my_pe, npes, *, sdma=True):
+        require(_mori.place == (my_pe, npes), "the rank and size that MORI started with")
+        if sdma and os.environ.get("MORI_ENABLE_SDMA") != "1":
+            raise RuntimeError("requires MORI_ENABLE_SDMA=1")
+        self.npes, self._stream = npes, None
+        _mori.workspaces.append(self)
+
+    def _read(self, shard, output, count, stream):
+        """Checks a call, and returns the step that delivers its result."""
+        nbytes = count * shard.element_size()
+        require(stream is _mori.gpu.current_stream(), "the caller's stream, not the null stream")
+        require(self._stream in (None, stream), "one stream, since there is one workspace")
+        require(stream.follows_caller, "a stream that has waited for the input")
+        require(shard.dtype is output.dtype is torch.int32, "a dtype that adding 0 leaves alone")
+        require(nbytes % 16 == shard.data_ptr() % 16 == output.data_ptr() % 16 == 0, "alignment")
+        require(shard.numel() == count and output.numel() >= count * self.npes, "the input first")
+        self._stream = stream
+        _mori.calls["gather"] += 1
+        stream.run()
+        result = _mori.gather(shard)
+        target = output.view(torch.uint8)[: len(result)]
+        target.fill_(POISON)
+        return lambda: target.copy_(result)
+
+    def _require_fence(self):
+        require(_mori.fenced, "a barrier between calls, or peers overwrite an unread workspace")
+        _mori.fenced = False
+
+
+class AllgatherSdma(_Workspace):
+    def __init__(
+        self,
+        my_pe,
+        npes,
+        input_buffer_size=None,
+        output_buffer_size=None,
+        transit_buffer_size=None,
+        copy_output_to_user=True,
+    ):
+        self._set_up(my_pe, npes)
+        require(copy_output_to_user, "a copy to the user's output")
+        self.sizes = (input_buffer_size, output_buffer_size)
+        _mori.malloc(*self.sizes)
+
+    def __call__(self, input_data, output_data, count, stream=None, capturing=False):
+        nbytes = count * input_data.element_size()
+        require(nbytes <= self.sizes[0] and nbytes * self.npes <= self.sizes[1], "capacity")
+        self._require_fence()
+        stream.enqueue(self._read(input_data, output_data, count, stream))
+        if not capturing:
+            stream.synchronize()
+        return True
+
+
+class OutputCache:
+    """The outputs that MORI has registered: four exact (address, size) pairs, oldest first."""
+
+    def __init__(self):
+        self.pairs = []
+
+    def misses(self, address, size):
+        if hit := (address, size) in self.pairs:
+            self.pairs.remove((address, size))
+        else:
+            apart = [(a, s) for a, s in self.pairs if a + s <= address or address + size <= a]
+            self.pairs = apart[-3:]
+        self.pairs.append((address, size))
+        return not hit
+
+
+class HierAllGather(_Workspace):
+    def __init__(
+        self,
+        my_pe,
+        npes,
+        input_buffer_size=None,
+        output_buffer_size=None,
+        transit_buffer_size=None,
+        copy_output_to_user=True,
+        *,
+        ranks_per_node=None,
+        inter_num_qp=None,
+        inter_num_blocks=None,
+        fuse_barrier=None,
+        slice_inter=None,
+        slice_fused=None,
+        slice_min_bytes=None,
+        slice_fuse_ib=None,
+        slice_pipe_chunks=None,
+        slice_direct=None,
+    ):
+        self._set_up(my_pe, npes)
+        hosts = _mori.gather(torch.tensor([_mori.node])).view(torch.int64)
+        require(ranks_per_node == (hosts == _mori.node).sum(), "the group's true ranks per node")
+        require(ranks_per_node < npes, "several nodes: on one, this class blocks the host")
+        self.sizes = (input_buffer_size, output_buffer_size)
+        self._nodes = npes // ranks_per_node
+        self._transit = max(ranks_per_node * input_buffer_size, output_buffer_size)
+        self._direct = slice_direct is not False
+        self._slice_min = 8 * MIB if slice_min_bytes is None else slice_min_bytes
+        self._cache = OutputCache()
+        _mori.malloc(self._transit, output_buffer_size)
+
+    def __call__(self, input_data, output_data, count, stream=None):
+        require(os.environ.get("MORI_HIER_CUDA_GRAPH") == "0", "graph replay off")
+        nbytes = count * input_data.element_size()
+        require(nbytes * self._nodes <= self.sizes[1], "capacity of the ring")
+        if self._direct and nbytes >= self._slice_min:
+            missed = self._cache.misses(output_data.data_ptr(), output_data.nbytes)
+            verdicts = _mori.gather(torch.tensor([missed]))
+            require(len(verdicts.unique()) == 1, "all ranks to hit or miss the cache together")
+            _mori.calls["register"] += missed
+            _mori.calls["direct gather"] += 1
+        else:
+            require(nbytes * self.npes <= self._transit, "capacity of the transit buffer")
+        stream.enqueue(self._read(input_data, output_data, count, stream))
+        return True
+
+
+class HostProxyHierAllGather(_Workspace):
+    def __init__(
+        self,
+        my_pe,
+        npes,
+        ranks_per_node,
+        output_buffer_size,
+        device=None,
+        qp_per_transfer=None,
+        num_worker_threads=None,
+        chunk_bytes=None,
+        timeout_ms=None,
+    ):
+        sdma = os.environ.get("MORI_HOSTPROXY_SDMA_INTRA", "0") != "0"
+        self._set_up(my_pe, npes, sdma=sdma)
+        require((my_pe, npes) == (dist.get_rank(), dist.get_world_size()), "the whole job")
+        self._nodes = npes // ranks_per_node
+        require(self._nodes <= 2, "at most two nodes")
+        self.sizes, self._posted = (None, output_buffer_size), None
+        if sdma:
+            _mori.malloc(output_buffer_size, output_buffer_size // 2 * (self._nodes - 1))
+
+    def call_async(self, inp, out, numel, stream=None):
+        require(self._posted is None, "one operation in flight")
+        require(out.numel() == numel * self.npes, "an output of exactly the gathered size")
+        require(out.nbytes <= self.sizes[1], "capacity")
+        self._require_fence()
+        deliver = self._read(inp, out, numel, stream)
+        if self._nodes == 1:
+            stream.enqueue(deliver)
+        else:
+            self._posted = {"deliver": deliver}
+        return self._posted
+
+    def _complete(self, h):
+        require(h is self._posted is not None, "the handle of the operation in flight")
+        self._stream.enqueue(h["deliver"])
+        self._posted = None
+        return True
+
+
+CCL = (AllgatherSdma, HierAllGather, HostProxyHierAllGather)
+SHMEM = tuple(name for name, _ in inspect.getmembers(Mori) if name.startswith("shmem_"))
+
+
+@contextlib.contextmanager
+def installed(ranks_per_node=None, **environment):
+    """Acts as a fresh process with MORI. Global ranks fill nodes in turn; by default one node."""
+    global _mori
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mori-")))
+        (folder / "bin").mkdir()
+        (folder / "bin" / "hipcc").touch()
+        mori = _mori = Mori(folder)
+        mori.node = dist.get_rank() // ranks_per_node if ranks_per_node else 0
+        stack.enter_context(mock.patch.dict(os.environ, ROCM_PATH=str(folder), **environment))
+        for name, module in _modules(mori).items():
+            sys.modules[name] = module
+            stack.callback(sys.modules.pop, name, None)
+        for target, replacements in _replacements(mori):
+            stack.enter_context(mock.patch.multiple(target, **replacements))
+        stack.callback(_close_backends)
+        yield mori
+
+
+def _modules(mori):
+    package, shmem, ccl = map(types.ModuleType, ("mori", "mori.shmem", "mori.ccl"))
+    shmem.MORI_SHMEM_INIT_WITH_UNIQUEID = MORI_SHMEM_INIT_WITH_UNIQUEID
+    vars(shmem).update({name: getattr(mori, name) for name in SHMEM})
+    vars(ccl).update({each.__name__: each for each in CCL})
+    return {module.__name__: module for module in (package, shmem, ccl)}
+
+
+def _replacements(mori):
+    gpu = {"cuda": mori.gpu, "DEVICE_TYPE": "cpu", "has_amd_gpu": lambda: True}
+    return [
+        (_torch_compat, {**gpu, "uses_rccl": lambda group: True}),
+        (_machine, {"host_name": lambda: f"node{mori.node}"}),
+        (_session, {"current": None}),
+        (MoriBackend, {"compare_before_issue": False}),  # As on RCCL.
+    ]
+
+
+def _close_backends():
+    """Shared backends would outlive the stand-in."""
+    for backend in list(_backend._opened):
+        backend.close()
