@@ -170,18 +170,19 @@ def further_states():
     options = {
         "lr": 0.1,
         "weight_decay_mode": fbgemm.WeightDecayMode.COUNTER,
-        "counter_based_regularization": fbgemm.CounterBasedRegularizationDefinition(),
+        "counter_based_regularization": fbgemm.CounterBasedRegularizationDefinition(
+            counter_weight_decay_mode=fbgemm.CounterWeightDecayMode.ADAGRADW
+        ),
     }
-    with mock.patch.object(type(options["counter_based_regularization"]), "__hash__", lambda _: 0):
-        _apply_optimizer_in_backward(RowWiseAdagrad, module.sparse.parameters(), options)
-        plan = ShardingPlan({"sparse": plan_for(module, ["table 0"] * 3)})
-        model = DistributedModelParallel(module, plan=plan)
-        for states in model.fused_optimizer.state_dict()["state"].values():
-            for tensor in states.values():
-                tensor.local_shards()[0].tensor.random_(1, 99)
-        model.fused_optimizer.set_optimizer_step(42)
-        state = whole(model)
-        move(model, a="table 1")
+    _apply_optimizer_in_backward(RowWiseAdagrad, module.sparse.parameters(), options)
+    plan = ShardingPlan({"sparse": plan_for(module, ["table 0"] * 3)})
+    model = DistributedModelParallel(module, plan=plan)
+    for states in model.fused_optimizer.state_dict()["state"].values():
+        for tensor in states.values():
+            tensor.local_shards()[0].tensor.random_(1, 99)
+    model.fused_optimizer.set_optimizer_step(42)
+    state = whole(model)
+    move(model, a="table 1")
     assert {"a.momentum1", "a.prev_iter", "a.row_counter", "a.iter"} <= state.keys()
     assert_same(whole(model), state)
 

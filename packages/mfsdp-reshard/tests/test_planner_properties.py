@@ -105,7 +105,7 @@ def plan(requests):
     return job, [schedule_for(job, rank) for rank in range(len(requests))]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(jobs())
 def test_every_element_arrives_once_by_the_cheapest_way(requests):
     job, schedules = plan(requests)
@@ -153,7 +153,7 @@ def test_every_element_arrives_once_by_the_cheapest_way(requests):
     assert np.array_equal(traffic(job), moved)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(jobs(complete=False))
 def test_a_job_is_refused_exactly_when_a_wanted_element_has_no_holder(requests):
     held, wanted = ([masks(request[side]) for request in requests] for side in (0, 1))

@@ -146,7 +146,7 @@ def test_a_kept_plan_refuses_other_layouts_and_other_plans():
 
 
 STAGES = {
-    "inspect": (_transfer, "inspect", 2),
+    "inspect": (_transfer, "_inspect", 1),
     "plan": (_transfer, "schedule_for", 1),
     "allocate": (_mover, "_allocate", 2),
     "pack": (_mover.Mover, "_pack", 3),

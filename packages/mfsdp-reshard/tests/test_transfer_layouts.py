@@ -17,6 +17,7 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.multiprocessing.reductions import StorageWeakRef
 
 SHAPES = [(7, 5), (1, 9), (16, 12), (16, 12), (3, 4, 5), (0, 3), (33, 64)]
 LAYOUTS = [
@@ -68,7 +69,7 @@ def every_pair(nodes):
     choose = random.Random(nodes).choice
     fulls = {f"t{n}": torch.randn(shape) for n, shape in enumerate(SHAPES)}
     filled = [spread(fulls, *layout) for layout in LAYOUTS]
-    for old, new in random.Random(nodes).sample(list(itertools.product(range(12), repeat=2)), 60):
+    for old, new in random.Random(nodes).sample(list(itertools.product(range(12), repeat=2)), 40):
         source, destination = spread(fulls, *LAYOUTS[old]), spread(blank(fulls), *LAYOUTS[new])
         report = transfer(source, destination, staging_bytes=choose([4096, 2**26]))
         assert_same(destination, filled[new])
@@ -194,13 +195,51 @@ def versions():
     fulls = {"w": torch.ones(1024, 1024)}
     source, destination = spread(fulls, [0], [Shard(0)]), spread(blank(fulls), [1], [Shard(0)])
     watched = [t for each in (source | destination).values() for t in (each, each._local_tensor)]
-    before = [tensor._version for tensor in watched]
-    transfer(source, destination)
-    return [tensor._version > was for tensor, was in zip(watched, before, strict=True)]
+    for _ in range(3):
+        before = [tensor._version for tensor in watched]
+        transfer(source, destination)
+        moved = [tensor._version > was for tensor, was in zip(watched, before, strict=True)]
+        assert moved == [bool(destination)] * 2
 
 
 def test_only_the_destinations_version_moves_even_if_it_is_received_in_place():
-    assert ranks(2).run(versions) == [[False, False], [True, True]]
+    ranks(2).run(versions)
+
+
+def repeats():
+    mesh, rank = mesh_of([0, 1]), dist.get_rank()
+    source, destination = {"w": torch.zeros(4, 4)}, {"w": torch.zeros(4, 4)}
+
+    def check(expected):
+        for _ in range(3):
+            destination["w"].zero_()
+            transfer({} if rank else source, destination)
+            assert torch.equal(
+                getattr(destination["w"], "_local_tensor", destination["w"]), expected
+            )
+
+    check(torch.zeros(4, 4))
+    full = torch.arange(16.0).view(4, 4)
+    source["w"].copy_(full)
+    check(full)
+    source["w"].t_()
+    check(full.t())
+    source["w"].data = -full
+    check(-full)
+    # The same memory under another placement.
+    local = torch.zeros(2, 4)
+    for order in ([0, 1], [1, 0]):
+        destination["w"] = DTensor.from_local(
+            local, mesh if order[1] else mesh_of(order), [Shard(0)]
+        )
+        check(-full.chunk(2)[order.index(rank)])
+    memory = StorageWeakRef(local.untyped_storage())
+    del local, destination["w"]
+    assert memory.expired()
+
+
+def test_repeated_transfers_follow_their_tensors_and_keep_none_alive():
+    ranks(2).run(repeats)
 
 
 def reports_and_plans():

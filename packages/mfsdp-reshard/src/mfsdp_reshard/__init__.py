@@ -1,7 +1,8 @@
 """Moves the tensors of a running PyTorch job from any layout to any other."""
 
 from ._errors import LayoutError, ReshardError
+from ._live import reshard
 from ._report import Report
 from ._transfer import TransferPlan, plan_transfer, transfer
 
-__all__ = ["LayoutError", "Report", "ReshardError", "TransferPlan", "plan_transfer", "transfer"]
+__all__ = ["LayoutError", "Report", "ReshardError", "TransferPlan", "plan_transfer", "reshard", "transfer"]

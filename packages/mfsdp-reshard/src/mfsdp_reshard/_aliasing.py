@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ._errors import LayoutError
 from ._holdings import Holdings
@@ -60,12 +61,14 @@ def _repeats_elements(tensor: torch.Tensor) -> bool:
     return any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _spans(tensors: list[tuple[str, torch.Tensor]]) -> tuple[np.ndarray, np.ndarray]:
+def _spans(
+    tensors: list[tuple[str, torch.Tensor]],
+) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     start = np.array([tensor.data_ptr() for _, tensor in tensors], np.uint64)
-    return start, start + np.array([_span_bytes(tensor) for _, tensor in tensors], np.uint64)
+    return start, start + np.array([span_bytes(tensor) for _, tensor in tensors], np.uint64)
 
 
-def _span_bytes(tensor: torch.Tensor) -> int:
+def span_bytes(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

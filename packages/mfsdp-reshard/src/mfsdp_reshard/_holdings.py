@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,8 +15,10 @@ from . import _torch_compat as compat
 from ._errors import LayoutError
 from ._planner.boxes import Box, chunk, contains, extents, spell, whole
 from ._planner.manifest import Form, Manifest
+from ._planner.schedule import Origin
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_VIEWS_REMEMBERED = 2**14
 
 
 class Shards(NamedTuple):
@@ -28,15 +29,35 @@ class Shards(NamedTuple):
     parts: Sequence[tuple[Sequence[int], torch.Tensor]]
 
 
-@dataclass(frozen=True)
 class Holdings:
     """One side on one rank. `locals[name]` has a tensor for each box in the name's form."""
 
-    manifest: Manifest
-    locals: dict[str, list[torch.Tensor]]
+    def __init__(
+        self,
+        manifest: Manifest,
+        locals: dict[str, list[torch.Tensor]],
+        remembers_views: bool = False,
+    ) -> None:
+        self.manifest, self.locals = manifest, locals
+        self._views: dict[tuple[Origin, Box], list[torch.Tensor]] = {}
+        self._room = _VIEWS_REMEMBERED if remembers_views else 0
 
     def form(self, position: int) -> Form | None:
         return self.manifest.forms[self.manifest.index[position]]
+
+    def views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
+        """`box` of the stack, as one view for each tensor."""
+        if self._views and (views := self._views.get((origin, box))):
+            return views
+        views = [self.locals[name][origin.number] for name in origin.names[slice(*box[0])]]
+        for dim, (wanted, local) in enumerate(zip(box[1:], origin.box, strict=True)):
+            if wanted != local:
+                start, length = wanted[0] - local[0], wanted[1] - wanted[0]
+                views = [view.narrow(dim, start, length) for view in views]
+        if len(views) <= self._room:
+            self._room -= len(views)
+            self._views[origin, box] = views
+        return views
 
 
 def inspect(tensors: Mapping[str, Any], label: str, global_ranks: Sequence[int]) -> Holdings:
@@ -164,7 +185,7 @@ def _lists_own_boxes(tensor: DTensor) -> bool:
     if type(tensor).__create_chunk_list__ is not DTensor.__create_chunk_list__:
         return True
     local = compat.local_tensor(tensor)
-    return type(local) not in _PLAIN and hasattr(local, "__create_chunk_list__")
+    return type(local) not in PLAIN and hasattr(local, "__create_chunk_list__")
 
 
 def _runs_by_dimension(tensor: DTensor, coordinate: Sequence[int]) -> list[list[tuple[int, int]]]:
@@ -222,7 +243,7 @@ def _from_shards(shards: Shards) -> tuple[Form, list[torch.Tensor]]:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) not in _PLAIN:
+    if type(tensor) not in PLAIN:
         if isinstance(tensor, compat.AsyncCollectiveTensor):
             return _plain(tensor.wait())
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

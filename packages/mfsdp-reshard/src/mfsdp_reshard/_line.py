@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from . import _torch_compat as compat
 from ._errors import LayoutError, ReshardError, by_rank
+from ._recall import Recall
 
 T = TypeVar("T")
 
@@ -62,6 +63,7 @@ class Line:
         self.global_ranks = dist.get_process_group_ranks(group)
         self.plans: dict[str, Any] = {}
         """The latest transfer plans by digest, oldest first."""
+        self.recall = Recall(self.global_ranks)
         store = compat.store_of(group)
         # Counted in the store, which can outlive this process's groups and keeps their old keys.
         generation = store.add(f"mfsdp-reshard/generation/{self.rank}", 1)

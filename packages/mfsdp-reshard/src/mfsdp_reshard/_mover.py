@@ -132,14 +132,7 @@ class Mover:
             advance(keep.nbytes)
 
     def _views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
-        """`box` of the stack, as one view for each tensor."""
-        held = (self._source if origin.in_source else self._destination).locals
-        views = [held[name][origin.number] for name in origin.names[slice(*box[0])]]
-        for dim, (wanted, local) in enumerate(zip(box[1:], origin.box, strict=True)):
-            if wanted != local:
-                start, length = wanted[0] - local[0], wanted[1] - wanted[0]
-                views = [view.narrow(dim, start, length) for view in views]
-        return views
+        return (self._source if origin.in_source else self._destination).views(origin, box)
 
 
 def _allocate(rows: int, nbytes: int, device: torch.device) -> torch.Tensor:

@@ -21,6 +21,20 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
+def spec_and_local(tensor: DTensor) -> tuple[object, torch.Tensor]:
+    """A DTensor gets a new spec whenever its layout changes."""
+    return tensor._spec, tensor._local_tensor
+
+
+def borrow(tensor: torch.Tensor, nbytes: int) -> torch.Tensor:
+    """A tensor on the same memory that does not keep it alive."""
+    storage = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), tensor.device, nbytes
+    )
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storage, 0, tensor.shape, tensor.stride())
+
+
 def shards_left_to_right(tensor: DTensor) -> bool:
     """Whether mesh dimensions that split one tensor dimension do so in the mesh's order."""
     spec: Any = tensor._spec

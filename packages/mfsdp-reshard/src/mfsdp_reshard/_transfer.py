@@ -1,4 +1,4 @@
-"""`transfer` and its plans. The stages are inspect, plan, allocate and move; each ends in a vote."""
+"""`transfer` and its plans. It inspects, plans, allocates and moves, with a vote after each."""
 
 import contextlib
 import hashlib
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from . import _torch_compat as compat
-from ._aliasing import refuse_aliases
 from ._errors import LayoutError, by_rank, some
-from ._holdings import Holdings, inspect
+from ._holdings import Holdings
 from ._line import Line, line_of
 from ._mover import Mover
 from ._planner.job import join
@@ -141,15 +141,15 @@ def _agree(
 
 def _inspect(line: Line, source: Tensors, destination: Tensors, progress: Progress) -> _Call:
     check_progress(progress)
-    old = inspect(source, "source", line.global_ranks)
-    new = inspect(destination, "destination", line.global_ranks)
-    refuse_aliases(old, new)
-    written = [tensor for tensors in new.locals.values() for tensor in tensors]
+    old, new = line.recall.inspect(source, destination)
     accelerator = None
     if native := compat.native_device_types(line.group):
-        read = [tensor for tensors in old.locals.values() for tensor in tensors]
-        accelerator = min(native & {t.device.type for t in read + written}, default=None)
+        parts = (part for side in (old, new) for each in side.locals.values() for part in each)
+        accelerator = min(native & {part.device.type for part in parts}, default=None)
+    written = [part for each in new.locals.values() for part in each]
+    # Those may be borrowed, and a wrapper has a version of its own.
     written += (value for value in destination.values() if isinstance(value, torch.Tensor))
+    written += (compat.local_tensor(v) for v in destination.values() if isinstance(v, DTensor))
     return _Call(old, new, written, accelerator)
 
 

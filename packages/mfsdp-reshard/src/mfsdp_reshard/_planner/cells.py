@@ -55,7 +55,8 @@ class Cells:
     def crew_member(self, cell: Ints, node: Ints, seat: Ints) -> Ints:
         """Seats wrap around. Where the crew is empty, the result is some rank."""
         index = self.crew_first[cell, node] + seat % np.maximum(self.crew_size[cell, node], 1)
-        return self.members.take(index, mode="clip")
+        ranks: Ints = self.members.take(index, mode="clip")
+        return ranks
 
 
 def overlaps(left: Cells, rows: Ints, right: Cells, columns: Ints) -> Ints:

@@ -125,7 +125,7 @@ def within_nodes(kind: Kind, pieces: Pieces, node_of: Ints, only: int | None = N
 
 
 def _spin(turn: Ints, nodes: Ints) -> Ints:
-    """The nodes' rotation. It drifts from the turn, so a node's busy turns fall on all its ranks."""
+    """The nodes' rotation. It drifts from the turn, so a node's ranks share its busy turns."""
     return turn + turn // nodes
 
 

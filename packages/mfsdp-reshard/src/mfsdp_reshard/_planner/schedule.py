@@ -22,7 +22,8 @@ WINDOW = 4
 ALIGNMENT = 16
 MIN_STAGING_BYTES = 2 * WINDOW * ALIGNMENT
 # A tensor's share of a piece from this size up travels alone, and if contiguous without a copy.
-_ALONE_BYTES = 1 << 20
+# Smaller ones fill buckets of this size, which are still in the cache when they are sent.
+_BUCKET_BYTES = 1 << 20
 
 
 class Origin(NamedTuple):
@@ -182,18 +183,18 @@ def _number(
 
 
 def _messages(peer: int, segments: list[Segment], limit: int) -> Iterator[Message]:
-    bucket = Message(peer)
+    bucket, capacity = Message(peer), min(limit, _BUCKET_BYTES)
     for segment in segments:
         (first, last), within = segment.box[0], segment.box[1:]
         elements, size = volume(within), segment.dtype.itemsize
-        if elements * size >= min(limit, _ALONE_BYTES):
+        if elements * size >= capacity:
             for box in cut(segment.box, min(elements, limit // size)):
                 alone = Message(peer)
                 alone.add(segment, box)
                 yield alone
             continue
         while first < last:
-            if count := min(last - first, (limit - bucket.end) // (elements * size)):
+            if count := min(last - first, (capacity - bucket.end) // (elements * size)):
                 bucket.add(segment, ((first, first + count), *within))
                 first += count
             else:

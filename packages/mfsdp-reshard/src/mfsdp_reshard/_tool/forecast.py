@@ -67,7 +67,8 @@ def _links(between_nodes: Ints) -> list[dict[str, int]]:
 def format_forecast(result: Forecast, rows: int) -> str:
     busiest = result["busiest_rank"]
     summary = [
-        f"{result['tensors']:,} tensors; ranks: {len(result['ranks']):,}; nodes: {result['nodes']:,}",
+        f"Tensors: {result['tensors']:,}; ranks: {len(result['ranks']):,}; "
+        f"nodes: {result['nodes']:,}",
         f"Kept          {readable(result['bytes_kept']):>12}",
         f"Within nodes  {readable(result['bytes_within_nodes']):>12}",
         f"Across nodes  {readable(result['bytes_across_nodes']):>12}"

@@ -1,4 +1,4 @@
-"""The stages of a TorchRec reshard: read, build, transfer, finish, each with a vote; then commit."""
+"""A TorchRec reshard: read, build, transfer and merge, with a vote after each; then commit."""
 
 from typing import Any
 

@@ -121,7 +121,11 @@ def become(old: Any, new: Any) -> None:
             group.clear()  # Whatever kept these must fail, not steer tables that are gone.
     new._optim.save_param_groups(optimizer.defaults["_save_param_groups"])
     optimizer._optims, new._optim = new._optim._optims, optimizer
-    # TorchRec's hooks refer to `new`, so the two share their attributes from here on.
+    for name in previous.keys() - vars(new).keys() - set(dir(type(old))):
+        if not name.startswith("_"):
+            vars(new)[name] = previous[name]  # The user's own attributes.
+    # TorchRec's hooks refer weakly to `new`, so it lives on, and the two share their attributes.
+    vars(new)["_mfsdp_twin"] = new
     old.__dict__ = vars(new)
     previous.clear()
 
