@@ -130,8 +130,14 @@ def test_a_rank_that_diverges_is_named(fault, backend):
     assert_named(outcomes, 2, modules.get(fault, "'blocks.1'"))
 
 
+@on_ranks()
 def test_reordering_is_named_at_the_end_of_the_step_when_operations_go_unchecked():
-    assert_named(ranks(2).run(misbehave, "reorders", ComparingLate), 1, r"'blocks\.\d'")
+    model = shard_blocks(Net(), backend=ComparingLate)
+    loss = model(batch(), [0, 2, 1, 3] if dist.get_rank() else None).sum()
+    with pytest.raises(CommunicationError) as caught:
+        loss.backward()
+    assert_named([caught.value], 1, "'blocks.1'")
+    assert model.head.weight.grad is None
 
 
 @pytest.mark.parametrize("backend", ["torch", "shm"])

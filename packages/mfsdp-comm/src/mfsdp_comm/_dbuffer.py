@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from mfsdp_layout import GlobalLayout
@@ -24,9 +24,9 @@ class State(enum.Enum):
 
 
 class _Waitable(Protocol):
-    def wait(self) -> None: ...
+    def wait(self) -> object: ...
 
-    def wait_readable(self) -> None: ...
+    def wait_readable(self) -> object: ...
 
 
 class Axis(Protocol):
@@ -49,20 +49,23 @@ class Axis(Protocol):
     def all_reduce(self, tensor: torch.Tensor, *, tag: str) -> _Waitable: ...
 
 
-class Transition:
+_Buffer = TypeVar("_Buffer", covariant=True)
+
+
+class Transition(Generic[_Buffer]):
     """A change of state in flight. `result` holds its outcome after either wait."""
 
-    def __init__(self, result: DBuffer, handles: list[_Waitable]) -> None:
+    def __init__(self, result: _Buffer, handles: Sequence[_Waitable]) -> None:
         self.result = result
         self._handles = handles
 
-    def wait_readable(self) -> DBuffer:
+    def wait_readable(self) -> _Buffer:
         """Wait until the result may be read; nothing may be written before `wait`."""
         for handle in self._handles:
             handle.wait_readable()
         return self.result
 
-    def wait(self) -> DBuffer:
+    def wait(self) -> _Buffer:
         """Wait until the result may be read and the storage reused."""
         for handle in self._handles:
             handle.wait()
@@ -138,6 +141,14 @@ class DBuffer:
             pieces.append(tensor[start - origin : stop - origin])
         return DBuffer(self.layout, self.axes, states, pieces)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(lane.nbytes for lane in self.lanes)
+
+    def clone(self) -> DBuffer:
+        """A copy in ordinary memory."""
+        return DBuffer(self.layout, self.axes, self.states, [lane.clone() for lane in self.lanes])
+
     def copy_(self, source: DBuffer) -> None:
         """Copy a buffer that holds the same rows, converting dtype and device."""
         if source._ranks != self._ranks or source.layout != self.layout:
@@ -146,7 +157,7 @@ class DBuffer:
             # A copy to the host must have landed before the caller reads it.
             target.copy_(lane, non_blocking=not target.is_cpu)
 
-    def all_gather(self, *, tag: str = "") -> Transition:
+    def all_gather(self, *, tag: str = "") -> Transition[DBuffer]:
         """Sharded to replicated: fill this buffer from every rank's `shard`."""
         axis = self._axis_in(self._depth, State.REPLICATED, "all_gather")
         handles = [
@@ -155,7 +166,7 @@ class DBuffer:
         ]
         return Transition(self, handles)
 
-    def reduce_scatter(self, *, tag: str = "") -> Transition:
+    def reduce_scatter(self, *, tag: str = "") -> Transition[DBuffer]:
         """Partial to sharded: leave the sum in `shard`; the rest becomes undefined."""
         axis = self._axis_in(self._depth, State.PARTIAL, "reduce_scatter")
         handles = [
@@ -164,7 +175,7 @@ class DBuffer:
         ]
         return Transition(self.shard, handles)
 
-    def all_reduce(self, *, tag: str = "") -> Transition:
+    def all_reduce(self, *, tag: str = "") -> Transition[DBuffer]:
         """Partial to replicated, along the outermost partial axis."""
         if State.PARTIAL not in self.states:
             raise ValueError("all_reduce needs a partial axis, and this DBuffer has none.")

@@ -1,6 +1,7 @@
 """A zero-copy drop-in for PyTorch's `fully_shard`."""
 
 # These are torch's own, so that a script can take everything from one import.
+from mfsdp_comm import MXFP8, BlockFP8
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -10,6 +11,7 @@ from torch.distributed.fsdp import (
 
 from . import optim
 from ._attach import attach
+from ._engine.quantize import Quantize
 from ._full_parameters import full_parameters, unshard_model
 from ._fully_shard import fully_shard
 from ._module import register_fsdp_forward_method
@@ -17,10 +19,13 @@ from ._safetensors import load_safetensors, save_safetensors
 from ._summary import summary
 
 __all__ = [
+    "MXFP8",
+    "BlockFP8",
     "CPUOffloadPolicy",
     "FSDPModule",
     "MixedPrecisionPolicy",
     "OffloadPolicy",
+    "Quantize",
     "attach",
     "full_parameters",
     "fully_shard",

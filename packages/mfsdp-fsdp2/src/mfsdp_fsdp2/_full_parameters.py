@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from . import _torch_compat as compat
-from ._engine import backward
-from ._engine.hooks import Hooks, hooks_of
-from ._engine.inventory import BORROWED, adopt_replacements
+from ._engine.hooks import hooks_in, idle_units
+from ._engine.inventory import BORROWED
 from ._engine.optimizer_guard import mark_replaced
 from ._engine.parameter import ManagedParameter, as_parameter
-from ._engine.unit import Unit, units_in
+from ._engine.unit import units_in
 from ._module import ShardedModule, plain_class
 from ._tensor import user_attributes
 
@@ -29,7 +28,7 @@ def full_parameters(module: nn.Module) -> Iterator[None]:
     Enter it on every rank. On leaving, the first rank's values are written back to the shards,
     unless the block raised. Forward works inside it, backward does not.
     """
-    units = _idle_units(module, "full_parameters")
+    units = idle_units(module, "full_parameters")
     tables = {id(compat.parameter_table(each)) for each in module.modules()}
     chosen = [
         (parameter, group.mesh)
@@ -66,21 +65,14 @@ def unshard_model(model: _Module) -> _Module:
 
     Call it on every rank. Gradients come along; optimizers must be built again.
     """
-    units = _idle_units(model, "unshard_model")
-    if outer := set(units) - set(units_in(model)) or [
-        unit for unit in units if unit.outermost() not in units
-    ]:
-        raise ValueError(
-            f"unshard_model needs the whole model, but this {type(model).__name__} is part of a "
-            f"sharded {next(iter(outer)).outermost().name}."
-        )
+    units = idle_units(model, "unshard_model", whole=True)
     with compat.Bookkeeping():
         parameters = [each for unit in units for each in unit.parameters()]
         plain = {id(each.sharded): _plain(each) for each in parameters}
     for parameter in parameters:
         mark_replaced(parameter.sharded, parameter.name)
     modules = list(model.modules())
-    for hooks in _hooks_in(model):
+    for hooks in hooks_in(model):
         hooks.detach(modules)
     for module in modules:
         table = compat.parameter_table(module)
@@ -88,25 +80,6 @@ def unshard_model(model: _Module) -> _Module:
         if isinstance(module, ShardedModule):
             module.__class__ = plain_class(type(module))
     return model
-
-
-def _hooks_in(module: nn.Module) -> list[Hooks]:
-    return list(dict.fromkeys(filter(None, map(hooks_of, module.modules()))))
-
-
-def _idle_units(module: nn.Module, caller: str) -> list[Unit]:
-    """The units that manage any part of `module`, with their sharded parameters registered."""
-    units = [hooks.unit for hooks in _hooks_in(module)]
-    if not units:
-        raise ValueError(f"{caller} needs a module that mfsdp has sharded.")
-    with compat.Bookkeeping():
-        backward.recover_if_failed()
-        if any(unit.users or unit.is_suspended for unit in units):
-            raise RuntimeError(f"{caller} cannot run during forward, backward or full_parameters.")
-        for unit in units:
-            unit.hide()
-        adopt_replacements(units)
-    return units
 
 
 def _borrow(parameter: ManagedParameter) -> nn.Parameter:

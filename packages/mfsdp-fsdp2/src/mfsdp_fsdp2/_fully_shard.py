@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from mfsdp_comm import Axis, Backend
+from mfsdp_comm import Backend, BlockFormat
 from mfsdp_layout import Placement
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,8 +20,10 @@ from ._engine.faults import agree, raise_together
 from ._engine.hooks import Hooks
 from ._engine.mesh import DataParallel, default_mesh, open_mesh, split_dims
 from ._engine.optimizer_guard import watch_optimizers
+from ._engine.quantize import Quantize
 from ._engine.settings import Settings
-from ._engine.sharder import Survey, shard_candidates
+from ._engine.sharder import shard_candidates
+from ._engine.survey import Survey
 from ._engine.unit import Unit
 from ._module import sharded_class
 
@@ -43,6 +45,7 @@ def fully_shard(
     backend: str | type[Backend] | None = None,
     strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
     spread_optimizer: bool = False,
+    quantize: BlockFormat | Quantize | None = None,
 ) -> _Modules:
     """Shard the parameters of `module`, or of a list of modules, over the ranks of `mesh`.
 
@@ -60,6 +63,7 @@ def fully_shard(
             change. "zero1" also keeps gradients unreduced until something reads them.
         spread_optimizer: On a (replicate, shard) mesh, shard the master weights, gradients and
             optimizer state over all ranks rather than over each replica.
+        quantize: Gather matrices as `MXFP8()` or `BlockFP8()`; `Quantize` adds options.
     """
     mesh = mesh or default_mesh()
     opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
@@ -70,9 +74,24 @@ def fully_shard(
         try:
             modules = _outermost_modules(module)
             reshard, nearby_size = _reshard_choice(reshard_after_forward, strategy, main)
-            settings = _settings(mp_policy, offload_policy, reshard, strategy)
+            _check_policies(mp_policy, offload_policy)
+            if quantize is not None and not isinstance(quantize, Quantize):
+                quantize = Quantize(quantize)
+            settings = Settings(
+                mp_policy,
+                offload=isinstance(offload_policy, CPUOffloadPolicy),
+                pin_memory=getattr(offload_policy, "pin_memory", False),
+                reshard_after_forward=reshard,
+                reshard_after_backward=strategy == "zero3",
+                sync_gradients=strategy != "zero1",
+                backend=backend,
+                spread_optimizer=spread_optimizer,
+                nearby_size=nearby_size,
+                quantize=quantize,
+            )
             survey = Survey(modules, ignored_params or set())
-            survey.choose(placement, _locator(shard_placement_fn, main, functools.cache(opener)))
+            locate = _locator(shard_placement_fn, main, functools.cache(opener))
+            survey.choose(placement, locate, settings)
         except (ValueError, TypeError) as caught:
             error = caught
         raise_together(main, error, "fully_shard")
@@ -82,6 +101,7 @@ def fully_shard(
             "reshard_after_forward": reshard_after_forward,
             "strategy": strategy,
             "spread_optimizer": spread_optimizer,
+            "quantize": settings.quantize and settings.quantize.format,
         }
         name = type(modules[0]).__name__
         facts = [(f"{option} of {name}", repr(value)) for option, value in options.items()]
@@ -89,8 +109,7 @@ def fully_shard(
         agree(main, facts + survey.facts(), "fully_shard", cure)
         real = survey.settle_meta(main)
         survey.share_buffers(main, real)
-        nearby = functools.partial(_nearby_axis, nearby_size)
-        groups = shard_candidates(survey.candidates, real, settings, nearby)
+        groups = shard_candidates(survey.candidates, real, settings)
     unit = Unit(modules, groups, main, settings, survey.ignored_sites)
     for child in survey.children:
         child.parent, child.own_root = weakref.ref(unit), None
@@ -133,7 +152,7 @@ def _reshard_choice(
         return False, None
     if value is None or isinstance(value, bool):
         return value, None
-    shards = mesh.backend.world_size
+    shards = mesh.count(mesh.shard_dims)
     if not isinstance(value, int) or value < 1 or shards % value:
         raise ValueError(
             f"reshard_after_forward must be a bool or a divisor of the {shards} ranks on the shard "
@@ -142,9 +161,7 @@ def _reshard_choice(
     return value > 1, value if 1 < value < shards else None
 
 
-def _settings(
-    precision: MixedPrecisionPolicy, offload: OffloadPolicy, reshard: bool | None, strategy: str
-) -> Settings:
+def _check_policies(precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
     if not isinstance(precision, MixedPrecisionPolicy):
         raise ValueError(f"mp_policy must be a MixedPrecisionPolicy, not {precision!r}.")
     known = {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"}
@@ -153,14 +170,6 @@ def _settings(
             raise ValueError(f"mfsdp does not support MixedPrecisionPolicy.{field.name} yet.")
     if type(offload) not in (OffloadPolicy, CPUOffloadPolicy):
         raise ValueError(f"offload_policy must be OffloadPolicy or CPUOffloadPolicy: {offload!r}.")
-    return Settings(
-        precision,
-        offload=isinstance(offload, CPUOffloadPolicy),
-        pin_memory=isinstance(offload, CPUOffloadPolicy) and offload.pin_memory,
-        reshard_after_forward=reshard,
-        reshard_after_backward=strategy == "zero3",
-        sync_gradients=strategy != "zero1",
-    )
 
 
 def _locator(
@@ -188,9 +197,3 @@ def _locator(
         return mesh, 0 if choice is None else choice.dim
 
     return locate
-
-
-def _nearby_axis(size: int | None, mesh: DataParallel) -> Axis | None:
-    if size is not None and size < mesh.backend.world_size and not mesh.backend.world_size % size:
-        return mesh.subgroup(size)
-    return mesh.backend if mesh.depth == 2 else None

@@ -16,7 +16,6 @@ from torch.distributed import fsdp
 
 from . import _torch_compat as compat
 from ._engine import backward, forward
-from ._engine.custom_comm import CustomAxis
 from ._engine.faults import spreading_faults
 from ._engine.hooks import Hooks, hooks_of
 from ._engine.materialization import Marking
@@ -110,15 +109,11 @@ class ShardedModule(_Base):
         _unit(self).backward_prefetch = _references(modules)
 
     def set_custom_all_gather(self, comm: Any) -> None:
-        for group in _unit(self).groups:
-            group.gather_axes = (CustomAxis(group.mesh.backend, comm), *group.mesh.axes[1:])
-            if group.nearby is not None:
-                group.nearby = CustomAxis(getattr(group.nearby, "backend", group.nearby), comm)
+        _unit(self).settings.custom_gather = comm
         root_of(_unit(self)).invalidate()
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
-        for group in _unit(self).groups:
-            group.reduce_axes = (CustomAxis(group.mesh.backend, comm), *group.mesh.axes[1:])
+        _unit(self).settings.custom_reduce = comm
         root_of(_unit(self)).invalidate()
 
     def set_all_reduce_hook(
@@ -157,9 +152,7 @@ class ShardedModule(_Base):
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
         for unit in _units(self, recurse):
-            for group in unit.groups:
-                channel = group.mesh.second_channel() if enable else group.mesh.backend
-                group.reduce_axes = (channel, *group.mesh.axes[1:])
+            unit.settings.separate_reductions = enable
         root_of(_unit(self)).invalidate()
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:

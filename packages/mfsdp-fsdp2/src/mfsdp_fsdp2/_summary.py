@@ -39,18 +39,18 @@ def summary(model: nn.Module) -> Summary:
     if not units:
         raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")
     groups = [group for unit in units for group in unit.groups]
-    backends = list(dict.fromkeys(unit.mesh.backend for unit in units))
+    backends = list(dict.fromkeys(axis for unit in units for axis in unit.mesh.axes[:1]))
     pools = {pool for unit in units for pool in root_of(unit).pools.values()}
     held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
     sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
     return Summary(
-        backend=", ".join(dict.fromkeys(backend.name for backend in backends)),
-        registered=all(backend.registered for backend in backends),
+        backend=", ".join(dict.fromkeys(backend.name for backend in backends)) or "none",
+        registered=bool(backends) and all(backend.registered for backend in backends),
         units=len(units),
         parameters=sum(each.sharded.numel() for group in groups for each in group.parameters),
         padding=sent / held - 1 if held else 0.0,
         weight_bytes=sum(group.master.shard.flat.nbytes for group in groups if group.master.shard),
         gradient_bytes=sum(each.store.nbytes for unit in units for each in unit.gradients()),
         buffer_bytes=sum(pool.nbytes for pool in pools)
-        + sum(group.coarse_nbytes for group in groups),
+        + sum(group.cached_nbytes for group in groups),
     )

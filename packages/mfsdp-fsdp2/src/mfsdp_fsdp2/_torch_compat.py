@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import operator
@@ -19,7 +20,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.optim import _muon
 from torch.optim import optimizer as _optimizer
-from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
 __all__ = ["DTensorSpec", "OpOverload", "StridedShard", "return_and_correct_aliasing"]
@@ -69,10 +70,47 @@ def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
+def leaves(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Let optimizers and gradient clipping choose their foreach kernels for `cls`."""
     _optimizer._foreach_supported_types.append(cls)
     _foreach_utils._foreach_supported_types.append(cls)
+
+
+# Torch 2.11 hands subclasses of DTensor to DTensor's own dispatcher, whatever they define.
+_BYPASSES_SUBCLASSES = torch.__version__ < (2, 12)  # type: ignore[operator]
+_own_dispatch: list[type[DTensor]] = []
+_COMPUTED_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+
+
+class _SubclassDispatch(_python_dispatch.TorchDispatchMode):
+    """A mode is asked before DTensor's dispatcher is."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for cls in types:
+            if cls in _own_dispatch:
+                with _SubclassDispatch():
+                    return cls.__torch_dispatch__(func, types, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def _call_in_mode(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with _C.DisableTorchFunctionSubclass():
+        is_property = getattr(func, "__name__", "") == "__get__"
+        if is_property and getattr(func.__self__, "__name__", "") not in _COMPUTED_PROPERTIES:
+            return func(*args)
+        with _SubclassDispatch():
+            return func(*args, **(kwargs or {}))
+
+
+def honor_dispatch(cls: type[DTensor]) -> None:
+    """See that a DTensor subclass's `__torch_dispatch__` is called."""
+    if _BYPASSES_SUBCLASSES:
+        _own_dispatch.append(cls)
+        cls.__torch_function__ = classmethod(_call_in_mode)  # type: ignore[assignment]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -102,11 +140,35 @@ def repoint_storage(storage: torch.UntypedStorage, memory: torch.Tensor | None) 
     """Make `storage`, and so all its views, read `memory`; with None, nothing."""
     address, nbytes = (0, 0) if memory is None else (memory.data_ptr(), memory.nbytes)
     borrowed: Any = storage
-    borrowed._swap_data_ptr_(
-        _C._construct_storage_from_data_pointer(address, storage.device, nbytes)
-    )
+    if _CAN_SWAP_POINTERS:
+        borrowed._swap_data_ptr_(
+            _C._construct_storage_from_data_pointer(address, storage.device, nbytes)
+        )
+    else:
+        fields = _StorageFields.from_address(borrowed._cdata)
+        address_field, size_field = _storage_fields()
+        fields[address_field], fields[size_field] = address, nbytes
     # The pointer owns nothing, and a view may outlive the model.
     borrowed._mfsdp_memory = memory
+
+
+# Older versions have no call for it, so there we write the two words that it would change.
+_CAN_SWAP_POINTERS = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_StorageFields = ctypes.c_uint64 * 8
+
+
+@functools.cache
+def _storage_fields() -> tuple[int, int]:
+    """Which words of a c10::StorageImpl hold its address and its size, found by looking."""
+    address, nbytes = 0x5AFE_0000_1000, 0x1234_5678  # never read
+    probe = _C._construct_storage_from_data_pointer(address, torch.device("cpu"), nbytes)
+    fields = list(_StorageFields.from_address(probe._cdata))
+    if fields.count(address) != 1 or fields.count(nbytes) != 1:
+        raise RuntimeError(
+            f"mfsdp cannot repoint storage in this build of torch {torch.__version__}. "
+            "Install torch 2.13 or later."
+        )
+    return fields.index(address), fields.index(nbytes)
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -184,6 +246,8 @@ class Bookkeeping:
             self._contexts.append(torch.inference_mode(False))
         if _C._len_torch_dispatch_stack() and _selective_checkpoint_active():
             self._contexts.append(_python_dispatch._disable_current_modes())
+        if _BYPASSES_SUBCLASSES:  # with torch functions off, nothing else enters this mode
+            self._contexts.append(_SubclassDispatch())
         self._grad_enabled = torch.is_grad_enabled()
         for context in self._contexts:
             context.__enter__()

@@ -1,6 +1,6 @@
 """GlobalLayout: where every tensor of a group lies, and so which rank holds which rows."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -101,7 +101,17 @@ class GlobalLayout:
             raise TypeError(f"select takes several names: pass [{names!r}], not {names!r}.")
         wanted = {self._entry(name).name for name in names}
         kept = [entry for entry in self._entries if entry.name in wanted]
-        return GlobalLayout(self.world_size, *repack(kept, self.lanes))
+        return GlobalLayout(self.world_size, *repack(kept, self.lanes, {}))
+
+    def per_block(self, blocks: Mapping[str, Sequence[int]]) -> "GlobalLayout":
+        """A layout with one element for each block of the named tensors, on the block's rank.
+
+        This is where quantization scales go. `blocks` gives each tensor's block shape; the last
+        block along a dimension may be short.
+        """
+        shapes = {self._entry(name).name: tuple(block) for name, block in blocks.items()}
+        kept = [entry for entry in self._entries if entry.name in shapes]
+        return GlobalLayout(self.world_size, *repack(kept, self.lanes, shapes))
 
     def to_json(self) -> str:
         """Versioned JSON that `from_json` reads. Equal layouts give equal text."""

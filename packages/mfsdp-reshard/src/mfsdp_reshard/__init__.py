@@ -5,4 +5,12 @@ from ._live import reshard
 from ._report import Report
 from ._transfer import TransferPlan, plan_transfer, transfer
 
-__all__ = ["LayoutError", "Report", "ReshardError", "TransferPlan", "plan_transfer", "reshard", "transfer"]
+__all__ = [
+    "LayoutError",
+    "Report",
+    "ReshardError",
+    "TransferPlan",
+    "plan_transfer",
+    "reshard",
+    "transfer",
+]

@@ -21,7 +21,6 @@ class CustomAxis:
     def __init__(self, backend: Backend, comm: Any) -> None:
         self.rank, self.world_size = backend.rank, backend.world_size
         self.all_reduce = backend.all_reduce
-        self.backend = backend
         self._group, self._comm = backend.group, comm
 
     def all_gather(

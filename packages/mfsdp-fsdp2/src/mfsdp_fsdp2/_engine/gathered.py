@@ -162,11 +162,12 @@ class GatheredWeights:
 
     @staticmethod
     def _stand_in(parameter: ManagedParameter, piece: torch.Tensor) -> torch.Tensor:
-        piece = piece.data  # a version counter of its own
-        if parameter.model_parallel is not None:
-            stock = nn.Parameter(parameter.unsharded(piece), requires_grad=False)
-            vars(stock).update(user_attributes(parameter.sharded))
-            return stock
+        is_plain = type(piece) is torch.Tensor  # otherwise a quantization hook made it
+        piece = piece.data if is_plain else piece  # a version counter of its own
+        if parameter.model_parallel is not None or not is_plain:
+            foreign = nn.Parameter(parameter.unsharded(piece), requires_grad=False)
+            vars(foreign).update(user_attributes(parameter.sharded))
+            return foreign
         tensor = GatheredParameter(piece, requires_grad=False)
         vars(tensor).update(_sharded=parameter.sharded, _aliases=[])
         return tensor

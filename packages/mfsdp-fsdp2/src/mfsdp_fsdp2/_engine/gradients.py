@@ -157,7 +157,7 @@ class Gradients:
         full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
         return full, [each.whole_piece(full) for each in self.parameters]
 
-    def _reduce(self, buffer: DBuffer, final: bool) -> Transition:
+    def _reduce(self, buffer: DBuffer, final: bool) -> Transition[DBuffer]:
         tag = f"gradients of {self.label}"
         transition = Transition(buffer, [])
         for axis in range(len(self._axes) if final else 1):
@@ -171,8 +171,7 @@ class Gradients:
 
     def _hold(self, reduced: DBuffer) -> None:
         if self._partial is None:
-            lanes = [lane.clone() for lane in reduced.lanes]
-            self._partial = DBuffer(self._layout, self._axes, reduced.states, lanes)
+            self._partial = reduced.clone()
         else:
             for held, lane in zip(self._partial.lanes, reduced.lanes, strict=True):
                 held.add_(lane)

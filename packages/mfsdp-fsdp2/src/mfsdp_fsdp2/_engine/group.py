@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
-from mfsdp_comm import Axis, DBuffer, State, Transition
+from mfsdp_comm import DBuffer, QuantizedDBuffer, Transition
 from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
@@ -17,12 +17,13 @@ from .master import Master
 from .mesh import DataParallel
 from .optimizer_guard import optimizer_steps
 from .parameter import ManagedParameter
+from .payload import PlainPayload, QuantizedPayload
+from .routes import routes_for
 from .settings import Settings
 from .slots import Slot, SlotPool
 from .streams import InFlight, streams_for
 
 _serials = itertools.count()
-_ALIGNMENT = 16
 
 
 class Group:
@@ -32,23 +33,20 @@ class Group:
         layout: GlobalLayout,
         mesh: DataParallel,
         settings: Settings,
-        nearby: Axis | None,
+        is_quantized: bool,
     ) -> None:
         self.parameters, self.layout = parameters, layout
-        self.mesh, self.settings = mesh, settings
+        self.mesh, self.settings, self.is_quantized = mesh, settings, is_quantized
         self.master = Master(layout, parameters, mesh, settings)
-        self.gather_axes: tuple[Axis, ...] = mesh.axes
-        self.reduce_axes: tuple[Axis, ...] = mesh.axes
-        # With `nearby`, the ranks on that axis keep a coarser shard in the compute dtype, so that
-        # later gathers involve only them.
-        self.nearby = nearby
+        self._payload: PlainPayload | None = None
         self.gradients: Gradients | None = None
         self.slot: Slot | None = None
         self.weights: GatheredWeights | None = None
         self._streams = streams_for(mesh.device)
         self._arriving: InFlight | None = None
         self._readable = False
-        self._coarse: DBuffer | None = None
+        # The nearby ranks keep a coarser shard of the payload, so later gathers involve only them.
+        self._coarse: DBuffer | QuantizedDBuffer | None = None
         self._coarse_is_current = False
         self._content: Hashable = next(_serials)  # names the present values of the weights
         self._stamp: object = None
@@ -56,14 +54,16 @@ class Group:
 
     def prepare(self, label: str, pool: SlotPool, on_gradient: Callable[..., None]) -> None:
         self.label, self.pool, self._on_gradient = label, pool, on_gradient
-        self.dtype = self.parameters[0].sharded.dtype
-        self.compute_dtype = self.settings.compute_dtype(self.dtype)
-        self._lanes_numel = DBuffer.numel(self.layout, self.mesh.axes, self.mesh.states(0))
-        copies = sum(_aligned(each.piece_shape.numel()) for each in self.parameters if each.dim)
-        self.nbytes = (_aligned(self._lanes_numel) + copies) * self.compute_dtype.itemsize
+        self._routes = routes_for(self.mesh, self.settings)
+        self.compute_dtype = self.settings.compute_dtype(self.parameters[0].sharded.dtype)
+        contents = (self.layout, self.parameters, self.master, self.compute_dtype)
+        quantize = self.settings.quantize if self.is_quantized else None
+        self._payload = (
+            QuantizedPayload(*contents, quantize) if quantize else PlainPayload(*contents)
+        )
+        self.nbytes = self._payload.nbytes
         self._content = next(_serials)
         self._coarse, self._coarse_is_current = None, False
-        self._views_key = _Key()
         if self.weights is not None and not self.weights.serve(self.parameters, self.compute_dtype):
             self.weights = None  # otherwise kept: a graph may have saved them
         self.drop_gradients()
@@ -75,8 +75,9 @@ class Group:
         return self.slot is not None or self._coarse_is_current
 
     @property
-    def coarse_nbytes(self) -> int:
-        return sum(lane.nbytes for lane in self._coarse.lanes) if self._coarse else 0
+    def cached_nbytes(self) -> int:
+        coarse = self._coarse.nbytes if self._coarse else 0
+        return coarse + (self._payload.cached_nbytes if self._payload else 0)
 
     def is_stale(self) -> bool:
         return self._stamp != (optimizer_steps(), self.master.stamp())
@@ -103,15 +104,18 @@ class Group:
         """Order the current stream after the gather, and point the weights at it."""
         if self._readable:
             return
-        assert self.slot is not None
+        assert self.slot is not None and self._payload is not None
         memory = self.slot.memory[: self.nbytes]
         if self._arriving is not None:
-            # Peers read our part of the slot, and a module may edit its weights.
+            # Not just wait_readable(): peers read our part of the slot, and modules may edit it.
             self._arriving.wait()
             self._arriving = None
-            self._after_arrival(self.slot)
+            self._payload.unpack(self._buffers(self.slot)[0], memory)
+            if not self._coarse_is_current:
+                self._keep_coarse_shard(self.slot)
         if self.weights is None:
-            self.weights = GatheredWeights(self.parameters, memory, self._carve, self._on_gradient)
+            carve = self._payload.carve
+            self.weights = GatheredWeights(self.parameters, memory, carve, self._on_gradient)
         else:
             self.weights.attach(memory)
         self._readable = True
@@ -125,7 +129,6 @@ class Group:
             self._arriving, reusable = None, False
         if self._readable:
             assert self.weights is not None
-            reusable &= not self._store_edits()
             self.weights.release()
         self.pool.give_back(self.slot, self._content if reusable else None)
         self.slot, self._readable = None, False
@@ -144,7 +147,7 @@ class Group:
                 table[key] = tensor
 
     def hide(self) -> None:
-        """Register the sharded parameters again, with what the user did to the gathered ones."""
+        """Register the sharded parameters again, frozen if the user froze the gathered ones."""
         assert self.weights is not None
         for parameter, tensor, trainable in zip(
             self.parameters, self.weights.tensors, self._trainable, strict=True
@@ -154,7 +157,27 @@ class Group:
             for table, key in parameter.sites:
                 if table.get(key) is tensor:
                     table[key] = parameter.sharded
-        self._store_edits()
+
+    def store_edits(self) -> None:
+        """Carry in-place edits of gathered parameters to the master."""
+        assert self.weights is not None and self._payload is not None and self.slot is not None
+        edited = self.weights.take_edits()
+        for index in edited:
+            parameter, piece = self.parameters[index], self.weights.pieces[index]
+            if not self._payload.accepts_edits:
+                raise RuntimeError(
+                    f"Parameter {parameter.name!r} was modified while gathered, but that copy is "
+                    "quantized, so the edit was dropped. Exclude it from quantization, or edit it "
+                    "after reshard() or inside full_parameters()."
+                )
+            local = parameter.sharded._local_tensor
+            values = parameter.own_rows(piece).to(local.device)
+            # Elements left alone keep the precision that the compute dtype rounded away.
+            local.copy_(torch.where(values == local.to(values.dtype), local, values))
+            if parameter.dim:
+                parameter.whole_piece(self._buffers(self.slot)[0]).copy_(piece)
+        if edited:
+            self._keep_coarse_shard(self.slot)
 
     def follow_trainability(self) -> None:
         trainable = [each.sharded.requires_grad for each in self.parameters]
@@ -164,7 +187,7 @@ class Group:
             if any(trainable):
                 chosen = list(itertools.compress(self.parameters, trainable))
                 self.gradients = Gradients(
-                    chosen, self.layout, self.mesh, self.reduce_axes, self.settings, self.pool
+                    chosen, self.layout, self.mesh, self._routes.reduce, self.settings, self.pool
                 )
                 self.gradients.label = self.label
 
@@ -189,9 +212,7 @@ class Group:
         """A group of some of the parameters, whose rows stay where they are."""
         self.drop_gradients()
         layout = self.layout.select([each.key for each in parameters])
-        part = Group(parameters, layout, self.mesh, self.settings, self.nearby)
-        part.gather_axes, part.reduce_axes = self.gather_axes, self.reduce_axes
-        return part
+        return Group(parameters, layout, self.mesh, self.settings, self.is_quantized)
 
     def fingerprint(self) -> tuple[float, ...]:
         """What `facts` says, in numbers that are quick to compare."""
@@ -212,82 +233,42 @@ class Group:
             ],
         ]
 
-    def _full(self, memory: torch.Tensor, axes: Sequence[Axis]) -> DBuffer:
-        flat = memory[: self.nbytes].view(self.compute_dtype)
-        return DBuffer(self.layout, axes, [State.REPLICATED] * len(axes), flat)
-
-    def _buffers(self, slot: Slot) -> tuple[DBuffer, DBuffer | None]:
-        """The slot as seen from the mesh's axes, and from the nearby ranks."""
+    def _buffers(self, slot: Slot) -> tuple[Any, Any]:
+        """The payload in a slot, as seen from the mesh's axes and from the nearby ranks."""
+        payload, (gather, _, nearby) = self._payload, self._routes
+        assert payload is not None
         return slot.views(
-            self._views_key,
+            payload,
             lambda memory: (
-                self._full(memory, self.gather_axes),
-                self._full(memory, [self.nearby]) if self.nearby else None,
+                payload.buffer(memory, gather),
+                payload.buffer(memory, [nearby]) if nearby else None,
             ),
         )
 
-    def _gather_into(self, slot: Slot, tag: str) -> Transition:
+    def _gather_into(self, slot: Slot, tag: str) -> Transition[Any]:
         """Copy our own shard to its place in the slot, and let the peers' fill the rest."""
+        assert self._payload is not None
         full, nearby = self._buffers(slot)
-        if nearby is not None and self._coarse is not None and self._coarse_is_current:
+        if self._coarse_is_current:
             nearby.shard.copy_(self._coarse)
-            return nearby.all_gather(tag=tag)
-        levels = [full]
-        for _ in range(self.mesh.depth):
-            levels.append(levels[-1].shard)
-        self._stamp = (optimizer_steps(), self.master.stamp())
-        self.master.copy_into(levels[-1])
-        transition = Transition(full, [])
-        for level in reversed(levels[:-1]):
+            levels = [nearby]
+        else:
+            levels = [full]
+            for _ in range(self.mesh.depth):
+                levels.append(levels[-1].shard)
+            self._stamp = (optimizer_steps(), self.master.stamp())
+            self._payload.fill(levels.pop(), self._stamp)
+        transition: Transition[Any] = Transition(full, [])
+        for level in reversed(levels):
             transition.wait()
             transition = level.all_gather(tag=tag)
         return transition
 
-    def _after_arrival(self, slot: Slot) -> None:
-        full, nearby = self._buffers(slot)
-        if nearby is not None and not self._coarse_is_current:
-            if self._coarse is None:
-                lanes = [torch.empty_like(lane) for lane in nearby.shard.lanes]
-                self._coarse = DBuffer(self.layout, nearby.axes, nearby.shard.states, lanes)
+    def _keep_coarse_shard(self, slot: Slot) -> None:
+        if (nearby := self._buffers(slot)[1]) is None:
+            return
+        if self._coarse is None:
+            self._coarse = nearby.shard.clone()
+        else:
             self._coarse.copy_(nearby.shard)
-            self._coarse_is_current = True
-        if self.nbytes > _aligned(self._lanes_numel) * self.compute_dtype.itemsize:
-            for parameter, piece in zip(self.parameters, self._carve(slot.memory), strict=True):
-                if parameter.dim:
-                    piece.copy_(parameter.whole_piece(full))
-
-    def _carve(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        """Each piece as a contiguous view. One cut along a later dimension follows the lanes."""
-        full = self._full(memory, self.mesh.axes)
-        spare = memory[: self.nbytes].view(self.compute_dtype)[_aligned(self._lanes_numel) :]
-        pieces = []
-        for parameter in self.parameters:
-            if parameter.dim:
-                numel = math.prod(parameter.piece_shape)
-                pieces.append(spare[:numel].view(parameter.piece_shape))
-                spare = spare[_aligned(numel) :]
-            else:
-                pieces.append(parameter.whole_piece(full))
-        return pieces
-
-    def _store_edits(self) -> bool:
-        """Carry in-place edits of gathered parameters to the master."""
-        assert self.weights is not None
-        edited = self.weights.take_edits()
-        for index in edited:
-            parameter = self.parameters[index]
-            local = parameter.sharded._local_tensor
-            values = parameter.own_rows(self.weights.pieces[index]).to(local.device)
-            # Elements left alone keep the precision that the compute dtype rounded away.
-            local.copy_(torch.where(values == local.to(values.dtype), local, values))
-        if edited:
-            self._coarse_is_current = False
-        return bool(edited)
-
-
-class _Key:
-    """Replacing a group's key drops the views that slots keep for it."""
-
-
-def _aligned(numel: int) -> int:
-    return -(-numel // _ALIGNMENT) * _ALIGNMENT
+        self._coarse_is_current = True

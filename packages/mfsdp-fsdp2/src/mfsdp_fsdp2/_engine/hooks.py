@@ -12,7 +12,7 @@ from .. import _torch_compat as compat
 from .._tensor import shard_like, sharding_of
 from . import backward, forward
 from .inventory import adopt_replacements
-from .unit import UNIT, Unit
+from .unit import UNIT, Unit, units_in
 
 OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to its unit
 
@@ -81,3 +81,26 @@ class Hooks:
 def hooks_of(module: nn.Module) -> Hooks | None:
     hooks: Hooks | None = vars(module).get(OWNER)
     return hooks
+
+
+def hooks_in(module: nn.Module) -> list[Hooks]:
+    return list(dict.fromkeys(filter(None, map(hooks_of, module.modules()))))
+
+
+def idle_units(module: nn.Module, caller: str, whole: bool = False) -> list[Unit]:
+    """The units that manage any part of `module`, with their sharded parameters registered."""
+    units = [hooks.unit for hooks in hooks_in(module)] if isinstance(module, nn.Module) else []
+    if not units:
+        raise ValueError(f"{caller} needs a module that mfsdp's fully_shard has sharded.")
+    if whole and not {unit.outermost() for unit in units} <= set(units_in(module)):
+        raise ValueError(
+            f"{caller} needs the whole model, but this {type(module).__name__} is only a part."
+        )
+    with compat.Bookkeeping():
+        backward.recover_if_failed()
+        if any(unit.users or unit.is_suspended for unit in units):
+            raise RuntimeError(f"{caller} cannot run during forward, backward or full_parameters.")
+        for unit in units:
+            unit.hide()
+        adopt_replacements(units)
+    return units

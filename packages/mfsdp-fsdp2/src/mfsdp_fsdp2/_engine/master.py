@@ -57,7 +57,7 @@ class Master:
         """Move the parameters into one buffer, unless they are there or not all are real yet."""
         sharded = [each.sharded for each in self._parameters]
         dtypes = {tensor.dtype for tensor in sharded}
-        if any(tensor.is_meta for tensor in sharded) or len(dtypes) > 1:
+        if not self._mesh.axes or any(tensor.is_meta for tensor in sharded) or len(dtypes) > 1:
             self.shard = None
         elif self.shard is None or not self._is_packed() or self.shard.flat.dtype not in dtypes:
             # Always new memory: the user may hold an alias of the old values.

@@ -22,34 +22,47 @@ class DataParallel:
     """How one group is spread over ranks."""
 
     mesh: DeviceMesh
-    axes: tuple[Backend, ...]  # the shard axis, then the replicate axis; either may be absent
+    device: torch.device
+    # The shard axis, then the replicate axis; either may be absent. Outside the mesh, none.
+    axes: tuple[Backend, ...]
     depth: int  # how many of the axes the master is sharded over
-    cut_dims: tuple[int, ...]  # the mesh dimensions of those axes
-    all_dims: tuple[int, ...]  # the mesh dimensions of all the axes
+    shard_dims: tuple[int, ...]
+    replicate_dims: tuple[int, ...]
     holds_parameters: bool  # parameters are already DTensors on `mesh` (dp_mesh_dims)
 
     @property
     def backend(self) -> Backend:
         """The backend that owns the slots."""
+        if not self.axes:
+            raise RuntimeError(
+                f"Rank {dist.get_rank()} is not part of this model's mesh "
+                f"({self.mesh.mesh.tolist()}), so it holds no weights. Run the model only on the "
+                "mesh's ranks, or bring this one in with mfsdp_reshard.reshard."
+            )
         return self.axes[0]
 
     @property
-    def device(self) -> torch.device:
-        return self.backend.device
+    def all_dims(self) -> tuple[int, ...]:
+        return self.shard_dims + self.replicate_dims
 
     @property
+    def cut_dims(self) -> tuple[int, ...]:
+        return self.all_dims if self.depth == 2 else self.shard_dims
+
+    @functools.cached_property
     def size(self) -> int:
-        return math.prod(axis.world_size for axis in self.axes)
+        return self.count(self.all_dims)
 
-    @property
-    def shards(self) -> int:
-        return math.prod(axis.world_size for axis in self.axes[: self.depth])
+    def count(self, dims: tuple[int, ...]) -> int:
+        return math.prod(self.mesh.size(dim) for dim in dims)
 
     def states(self, depth: int, rest: State = State.REPLICATED) -> tuple[State, ...]:
         return (State.SHARDED,) * depth + (rest,) * (len(self.axes) - depth)
 
     def exchange(self, value: Any, tag: str) -> list[tuple[Any, list[int]]]:
         """Each distinct JSON value that ranks sent, with their global ranks, lowest first."""
+        if not self.axes:
+            return [(value, [dist.get_rank()])]
         received = self.backend.exchange(json.dumps(value).encode(), tag=tag)
         senders: dict[str, list[int]] = {}
         for rank, payload in zip(self.backend.global_ranks, received, strict=True):
@@ -88,24 +101,19 @@ def open_mesh(
     spread: bool,
     holds_parameters: bool,
 ) -> DataParallel:
-    if mesh.get_coordinate() is None:
-        raise ValueError(
-            f"Rank {dist.get_rank()} is not part of {mesh}. Call fully_shard only on its ranks."
-        )
     if spread and not (shard_dims and replicate_dims):
         raise ValueError(
             "spread_optimizer=True spreads optimizer state over the replicas too, so it needs "
             f"a mesh with a replicate and a shard dimension, not {mesh}."
         )
-    first, *others = [_process_group(mesh, dims) for dims in (shard_dims, replicate_dims) if dims]
-    main = shared_backend(backend, first, device=_device_of(mesh))
+    device, axes = _device_of(mesh), []
+    if mesh.get_coordinate() is not None:
+        first, *others = [_process_group(mesh, d) for d in (shard_dims, replicate_dims) if d]
+        main = shared_backend(backend, first, device=device)
+        axes = [main, *[_side_backend(main, group) for group in others]]
+    depth = 2 if spread else int(bool(shard_dims))
     return DataParallel(
-        mesh,
-        axes=(main, *[_side_backend(main, group) for group in others]),
-        depth=2 if spread else int(bool(shard_dims)),
-        cut_dims=shard_dims + replicate_dims if spread else shard_dims,
-        all_dims=shard_dims + replicate_dims,
-        holds_parameters=holds_parameters,
+        mesh, device, tuple(axes), depth, shard_dims, replicate_dims, holds_parameters
     )
 
 

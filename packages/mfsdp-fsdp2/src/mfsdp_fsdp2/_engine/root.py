@@ -85,10 +85,15 @@ class Root:
     def invalidate(self) -> None:
         self._inventory = None
 
+    def restart(self) -> None:
+        """Forget all that ranks had agreed on, since they may now be other ranks."""
+        self._inventory, self.pools, self._suffix = None, {}, None
+
     def _prepare(self) -> None:
         """Check the model, and plan its slots. Collective."""
         top = self._unit()
         assert top is not None
+        _ = top.mesh.backend  # raises on a rank outside the mesh
         self._inventory, inventory, error = None, None, None
         try:
             inventory = Inventory(top)

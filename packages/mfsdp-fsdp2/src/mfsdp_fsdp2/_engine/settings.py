@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from .quantize import Quantize
+
 
 @dataclass
 class Settings:
@@ -18,12 +20,26 @@ class Settings:
     reshard_after_forward: bool | None  # None: unless this is the root
     reshard_after_backward: bool
     sync_gradients: bool
+    backend: Any  # as the user named it
+    spread_optimizer: bool
+    nearby_size: int | None  # an integer reshard_after_forward
+    quantize: Quantize | None
     all_reduce_gradients: bool = True
     gather_in_backward: bool = True
     divide_factor: float | None = None
     max_reductions: int = 1
     reduce_hook: Callable[[torch.Tensor], None] | None = None
     reduce_hook_stream: Any = None
+    custom_gather: Any = None
+    custom_reduce: Any = None
+    separate_reductions: bool = False
+
+    def check_mesh(self, shards: int) -> None:
+        if self.nearby_size is not None and self.nearby_size < shards and shards % self.nearby_size:
+            raise ValueError(
+                f"reshard_after_forward={self.nearby_size} does not divide a shard axis of "
+                f"{shards} ranks."
+            )
 
     def home(self, device: torch.device) -> torch.device:
         """Where the master and the sharded gradients live."""

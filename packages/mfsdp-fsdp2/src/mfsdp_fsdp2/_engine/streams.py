@@ -7,21 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from mfsdp_comm import DBuffer, Transition
+from mfsdp_comm import Transition
 
 
 class InFlight:
     """Work on a side stream that ends in a collective. Waiting orders the current stream."""
 
-    def __init__(self, transition: Transition, join: Callable[[], None]) -> None:
+    def __init__(self, transition: Transition[Any], join: Callable[[], None]) -> None:
         self._transition = transition
         self._join = join
 
-    def wait_readable(self) -> DBuffer:
+    def wait_readable(self) -> Any:
         self._join()
         return self._transition.wait_readable()
 
-    def wait(self) -> DBuffer:
+    def wait(self) -> Any:
         self._join()
         return self._transition.wait()
 
@@ -33,7 +33,7 @@ class Streams:
         self._module = device_module
         self._sides: dict[str, Any] = {}
 
-    def launch(self, side: str, work: Callable[[], Transition]) -> InFlight:
+    def launch(self, side: str, work: Callable[[], Transition[Any]]) -> InFlight:
         """Run `work` on a side stream, after all that the current stream holds so far.
 
         That one rule orders a gather after the optimizer step, and after the computation that

@@ -106,6 +106,8 @@ class Unit:
             self.is_shown = False
             for group in self.groups:
                 group.hide()
+            for group in self.groups:
+                group.store_edits()
 
     def release(self, reusable: bool = False) -> None:
         self.hide()

@@ -56,8 +56,14 @@ class Sharding:
         return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
     @cached_property
+    def is_member(self) -> bool:
+        return self.mesh.get_coordinate() is not None
+
+    @cached_property
     def box(self) -> tuple[range, ...]:
-        """This rank's indices along each dimension."""
+        """This rank's indices along each dimension; none on a rank outside the mesh."""
+        if not self.is_member:
+            return (range(0),) * max(len(self.shape), 1)
         box = [range(size) for size in self._cut_shape]
         for cut in self.cuts:
             position = self.position(cut.mesh_dims)
@@ -111,6 +117,7 @@ class Sharding:
 
     def gather(self, local: torch.Tensor, keep_cuts: int = 0) -> torch.Tensor:
         """Undo all cuts but the first `keep_cuts`, into new memory. Collective."""
+        self._require_member()
         piece = local if local.is_meta else local.to(self.mesh.device_type)
         for cut in reversed(self.cuts[keep_cuts:]):
             stride = 1
@@ -131,6 +138,7 @@ class Sharding:
         Gathering first, unlike an all-reduce, keeps NaN in a maximum and gives every rank the
         same bits.
         """
+        self._require_member()
         device = partials.device
         for mesh_dim in () if partials.is_meta else self.cut_mesh_dims:
             mine = partials.to(self.mesh.device_type).contiguous()
@@ -142,13 +150,21 @@ class Sharding:
 
     def unify_replicas(self, local: torch.Tensor) -> None:
         """Give all ranks that hold the same box the first one's values. Collective."""
-        for mesh_dim in range(self.mesh.ndim):
+        for mesh_dim in range(self.mesh.ndim if self.is_member else 0):
             if mesh_dim not in self.cut_mesh_dims:
                 broadcast_first(local, self.mesh.get_group(mesh_dim), self.mesh.device_type)
 
+    def _require_member(self) -> None:
+        if not self.is_member:
+            raise RuntimeError(
+                f"Rank {dist.get_rank()} is not part of this tensor's mesh "
+                f"({self.mesh.mesh.tolist()}), so it cannot read the tensor."
+            )
+
     @property
     def _cut_shape(self) -> torch.Size:
-        return torch.Size([1]) if self.cuts and not self.shape else self.shape
+        as_row = not self.shape and (self.cuts or not self.is_member)
+        return torch.Size([1]) if as_row else self.shape
 
     @cached_property
     def _specs(self) -> dict[torch.dtype, compat.DTensorSpec]:

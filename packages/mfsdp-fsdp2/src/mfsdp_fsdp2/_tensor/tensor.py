@@ -54,6 +54,12 @@ class ShardedDTensor(DTensor):
         self._spec = self._sharding.spec(like.dtype)
         return self
 
+    def _become(self, other: ShardedDTensor) -> None:
+        """Take on another tensor's rows and memory, while staying the same object."""
+        compat.raw_data.__set__(self, other)
+        self._local_tensor, self._spec = other._local_tensor, other._spec
+        self._sharding = other._sharding
+
     def _defer(self, produce: Callable[[], None]) -> None:
         """Withhold the values until first use; `produce` then restores `_local_tensor`."""
         self._produce = produce
@@ -139,9 +145,7 @@ class ShardedDTensor(DTensor):
                 f"A sharded tensor of shape {tuple(self.shape)} cannot take data of shape "
                 f"{tuple(value.shape)}. Resize before fully_shard, or after unshard_model."
             )
-        replacement = shard_like(value, self._sharding)
-        compat.raw_data.__set__(self, replacement)
-        self._local_tensor, self._spec = replacement._local_tensor, replacement._spec
+        self._become(shard_like(value, self._sharding))
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()
@@ -285,6 +289,7 @@ class _ToWhole(torch.autograd.Function):
 
 
 compat.allow_foreach(ShardedDTensor)
+compat.honor_dispatch(ShardedDTensor)
 torch.serialization.add_safe_globals([restore])
 
 # These import the class above.

@@ -1,0 +1,102 @@
+"""Block-quantized tensors under one layout."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from mfsdp_layout import GlobalLayout
+
+from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition
+from mfsdp_comm._quantization import VALUE_DTYPE, BlockFormat
+
+_ALIGNMENT = 256  # bytes
+
+
+@dataclass(frozen=True)
+class QuantizedDBuffer:
+    """Values in a layout of matrices, and scales on the ranks that hold their blocks.
+
+    No block is cut, so each rank quantizes its own shard, and gathering gives exactly the bytes
+    that quantizing whole tensors would.
+    """
+
+    format: BlockFormat
+    values: DBuffer
+    scales: DBuffer
+
+    @staticmethod
+    def storage_nbytes(
+        format: BlockFormat, layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]
+    ) -> int:
+        """The bytes that `in_storage` needs on this rank."""
+        scales = DBuffer.numel(_scale_layout(format, layout), axes, states)
+        return _scales_start(layout, axes, states) + scales * format.scale_dtype.itemsize
+
+    @classmethod
+    def in_storage(
+        cls,
+        format: BlockFormat,
+        layout: GlobalLayout,
+        axes: Sequence[Axis],
+        states: Sequence[State],
+        storage: torch.Tensor,
+    ) -> QuantizedDBuffer:
+        """A buffer that views a flat uint8 tensor."""
+        if State.PARTIAL in states or storage.dtype is not torch.uint8:
+            raise ValueError("A quantized buffer is sharded or replicated, in uint8 storage.")
+        stop = cls.storage_nbytes(format, layout, axes, states)
+        scales = storage[_scales_start(layout, axes, states) : stop].view(format.scale_dtype)
+        return cls(
+            format,
+            DBuffer(layout, axes, states, storage.view(VALUE_DTYPE)),
+            DBuffer(_scale_layout(format, layout), axes, states, scales),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    @property
+    def shard(self) -> QuantizedDBuffer:
+        return QuantizedDBuffer(self.format, self.values.shard, self.scales.shard)
+
+    def clone(self) -> QuantizedDBuffer:
+        return QuantizedDBuffer(self.format, self.values.clone(), self.scales.clone())
+
+    def copy_(self, source: QuantizedDBuffer) -> None:
+        if source.format != self.format:
+            raise ValueError(f"Cannot copy {source.format} into {self.format}.")
+        self.values.copy_(source.values)
+        self.scales.copy_(source.scales)
+
+    def quantize_(self, name: str, rows: torch.Tensor) -> None:
+        """Store this rank's rows of a tensor."""
+        target = self.values.tensor(name)
+        if rows.shape != target.shape:
+            raise ValueError(
+                f"This rank holds {tuple(target.shape)} of {name!r}, not {tuple(rows.shape)}."
+            )
+        values, scales = self.format.quantize(rows.to(target.device))
+        target.copy_(values)
+        self.scales.tensor(name).copy_(scales)
+
+    def dequantize(self, name: str) -> torch.Tensor:
+        """This rank's rows of a tensor, in float32."""
+        return self.format.dequantize(self.values.tensor(name), self.scales.tensor(name))
+
+    def all_gather(self, *, tag: str = "") -> Transition[QuantizedDBuffer]:
+        return Transition(self, [self.values.all_gather(tag=tag), self.scales.all_gather(tag=tag)])
+
+
+@functools.lru_cache(maxsize=64)
+def _scale_layout(format: BlockFormat, layout: GlobalLayout) -> GlobalLayout:
+    return layout.per_block(
+        {name: (1,) * (len(layout.shape(name)) - 2) + format.block for name in layout.names}
+    )
+
+
+def _scales_start(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> int:
+    return -(-DBuffer.numel(layout, axes, states) // _ALIGNMENT) * _ALIGNMENT

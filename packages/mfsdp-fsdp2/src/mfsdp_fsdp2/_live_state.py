@@ -1,0 +1,179 @@
+"""Everything that moves with a model's weights: gradients, optimizer state and buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _torch_compat as compat
+from ._tensor import ShardedDTensor, Sharding
+
+
+class Form(NamedTuple):
+    """Stands for a tensor in a manifest."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    on_host: bool
+    kind: str  # "rows": cut like its parameter; "replicated": on its mesh; "plain": a rank's own
+
+
+@dataclass
+class Manifest:
+    """One rank's state, with forms in place of tensors. A rank that joins knows none of it."""
+
+    trainable: dict[str, bool]
+    gradients: dict[str, Form]
+    unmanaged: dict[str, Form]  # ignored parameters
+    buffers: dict[str, tuple[Form, bool]]  # and whether they persist
+    states: list[dict[str, dict[Any, Any]]]  # for each optimizer, by parameter
+    options: list[list[dict[str, Any]]]  # for each optimizer, by parameter group
+
+
+def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
+    parameters = dict(model.named_parameters())
+    known = set(map(id, parameters.values()))
+    states, options = [], []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if any(id(each) not in known for each in group["params"]):
+                raise ValueError(
+                    f"The {type(optimizer).__name__} holds a parameter that is not in the model. "
+                    "Pass a module that contains all of them."
+                )
+        states.append(
+            {
+                name: {
+                    key: _form(name, value, each) for key, value in optimizer.state[each].items()
+                }
+                for name, each in parameters.items()
+                if each in optimizer.state
+            }
+        )
+        options.append(
+            [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+        )
+    return Manifest(
+        {name: each.requires_grad for name, each in parameters.items()},
+        {name: _form(name, p.grad, p) for name, p in parameters.items() if p.grad is not None},
+        {name: _form(name, p, p) for name, p in parameters.items() if not _is_ours(p)},
+        {
+            name: (_form(name, buffer, buffer), compat.is_persistent(*_owner(model, name)))
+            for name, buffer in model.named_buffers()
+        },
+        states,
+        options,
+    )
+
+
+class Cargo:
+    """Pairs each tensor with its successor, and remembers where to put that."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        targets: dict[str, ShardedDTensor],
+        device: torch.device,
+    ) -> None:
+        self.source: dict[str, Any] = {}
+        self.destination: dict[str, Any] = {}
+        self._model, self._optimizers = model, optimizers
+        self._parameters = dict(model.named_parameters())
+        self._targets, self._device = targets, device
+        self._deliveries: list[Callable[[], object]] = []
+
+    def load(self, manifest: Manifest, is_member: bool, leads: bool, joins: bool) -> None:
+        self._is_member, self._leads, self._joins = is_member, leads, joins
+        for name, target in self._targets.items():
+            self.source[name] = self._parameters[name] if is_member else None
+            self.destination[name] = target
+        for name, form in manifest.unmanaged.items():
+            if (new := self._pair(name, name, form, self._parameters[name])) is not None:
+                self._later(setattr, self._parameters[name], "data", new)
+        for name, parameter in self._parameters.items():
+            if not is_member:
+                self._later(parameter.requires_grad_, manifest.trainable[name])
+            if name in manifest.gradients:
+                new = self._pair(f"{name}.grad", name, manifest.gradients[name], parameter.grad)
+                self._later(setattr, parameter, "grad", parameter.grad if new is None else new)
+        buffers = dict(self._model.named_buffers())
+        for name, (form, persists) in manifest.buffers.items():
+            if (new := self._pair(name, name, form, buffers.get(name))) is not None:
+                module, key = _owner(self._model, name)
+                self._later(module.register_buffer, key, new, persists)
+        for index in range(len(self._optimizers)):
+            self._load_optimizer(index, manifest)
+
+    def deliver(self) -> None:
+        for delivery in self._deliveries:
+            delivery()
+
+    def _load_optimizer(self, index: int, manifest: Manifest) -> None:
+        optimizer = self._optimizers[index]
+        if not self._is_member:  # it missed whatever steps and schedulers did
+            self._later(optimizer.state.clear)
+            for group, options in zip(optimizer.param_groups, manifest.options[index], strict=True):
+                self._later(group.update, options)
+        for name, entries in manifest.states[index].items():
+            parameter = self._parameters[name]
+            present = optimizer.state.get(parameter, {})
+            changes = {} if self._is_member else dict(entries)
+            for key, form in entries.items():
+                if isinstance(form, Form):
+                    label = f"{key} of {name} in optimizer {index}"
+                    new = self._pair(label, name, form, present.get(key))
+                    changes.pop(key, None)
+                    changes.update({} if new is None else {key: new})
+            if self._is_member or self._joins:
+                self._later(lambda p=parameter, c=changes: optimizer.state[p].update(c))
+
+    def _pair(self, label: str, name: str, form: Form, old: Any) -> torch.Tensor | None:
+        """The tensor that will replace `old`; None if it stays."""
+        if self._is_member and not isinstance(old, torch.Tensor):
+            raise ValueError(f"This rank has no {label}, but others do.")
+        device = torch.device("cpu") if form.on_host else self._device
+        if form.kind == "plain":
+            new = torch.empty(form.shape, dtype=form.dtype, device=device) if self._joins else None
+            self.source[label], self.destination[label] = old if self._leads else None, new
+            return new
+        like = self._targets[name]._sharding
+        sharding = Sharding(like.mesh, form.shape, like.cuts if form.kind == "rows" else ())
+        local = torch.empty(sharding.local_shape, dtype=form.dtype, device=device)
+        new = ShardedDTensor(local, sharding)
+        self.source[label], self.destination[label] = old if self._is_member else None, new
+        return new
+
+    def _later(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._deliveries.append(functools.partial(action, *arguments))
+
+
+def _is_ours(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, ShardedDTensor)
+
+
+def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
+
+
+def _form(name: str, value: Any, parameter: torch.Tensor) -> Any:
+    if not isinstance(value, torch.Tensor):
+        if any(map(_is_ours, compat.leaves(value))):
+            raise ValueError(f"The optimizer keeps sharded state for {name!r} inside a container.")
+        return value
+    kind = "plain"
+    if isinstance(value, ShardedDTensor):
+        kind = "rows" if value._sharding.cuts else "replicated"
+        cuts = parameter._sharding.cuts if isinstance(parameter, ShardedDTensor) else None
+        if cuts is None or value._sharding.cuts not in ((), cuts):
+            raise ValueError(f"State of {name!r} is sharded, but not in the rows of a parameter.")
+    elif compat.local_part(value) is not value and _is_ours(parameter):
+        kind = "rows"  # a stock DTensor, as some loaders leave
+    return Form(value.shape, value.dtype, value.is_cpu, kind)

@@ -1,0 +1,179 @@
+"""A change of a live model's layout, in stages. `mfsdp_reshard.reshard` drives it: use that."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mfsdp_layout import Placement
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim import Optimizer
+
+from . import _torch_compat as compat
+from ._engine.group import Group
+from ._engine.hooks import idle_units
+from ._engine.mesh import DataParallel, open_mesh, split_dims
+from ._engine.parameter import ManagedParameter
+from ._engine.root import root_of
+from ._engine.sharder import blank_group
+from ._engine.survey import Candidate, placements_by_name
+from ._engine.unit import Unit
+from ._live_state import Cargo, Manifest, describe
+from ._tensor import ShardedDTensor
+
+__all__ = ["Relayout"]
+
+
+@dataclass
+class _Move:
+    unit: Unit
+    old: Group
+    new: Group
+
+
+class Relayout:
+    """Every rank calls the methods in this order, and goes on only if all have succeeded.
+
+    Until `commit`, the model and its optimizers mean exactly what they meant before.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        mesh: DeviceMesh | None,
+        placement: Placement | Mapping[str, Placement] | None,
+    ) -> None:
+        """Check the request. Local."""
+        self._model, self._optimizers, self._mesh = model, optimizers, mesh
+        self._units = idle_units(model, "reshard", whole=True)
+        self._names = {id(tensor): name for name, tensor in model.named_parameters()}
+        self._placements = placements_by_name(placement, list(self._names.values()))
+        groups = [(unit, group) for unit in self._units for group in unit.groups]
+        if mesh is not None and not isinstance(mesh, DeviceMesh):
+            raise ValueError(f"mesh must be a DeviceMesh, not {mesh!r}.")
+        for unit, group in groups if mesh is not None else ():
+            assert mesh is not None
+            if group.mesh != unit.mesh or group.mesh.holds_parameters:
+                raise ValueError(
+                    f"{unit.name} was sharded with dp_mesh_dims or a mesh for each parameter, so "
+                    "one new mesh cannot replace its own. Only its placement can change."
+                )
+            if mesh.device_type != unit.mesh.device.type:
+                raise ValueError(f"The model is on {unit.mesh.device}, the new mesh is {mesh}.")
+        self._plans = [(unit, group, self._candidates(group)) for unit, group in groups]
+        self.is_member = any(unit.mesh.axes for unit in self._units)
+
+    def facts(self) -> list[str]:
+        """What must be equal on all ranks, in words."""
+        # Under tensor parallelism each rank passes its own slice of a larger mesh.
+        sliced = any(each.model_parallel for unit in self._units for each in unit.parameters())
+        ranks = self._mesh and (self._mesh.shape if sliced else self._mesh.mesh.tolist())
+        facts = [f"mesh {ranks}", f"{len(self._optimizers)} optimizers"]
+        for _, group, candidates in self._plans:
+            for each, candidate in zip(group.parameters, candidates, strict=True):
+                form = f"{tuple(each.sharded.shape)}, {each.sharded.dtype}, {candidate.placement}"
+                facts.append(f"parameter {self._name(each)!r} {form}")
+        for optimizer in self._optimizers:
+            held = [self._names.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
+            facts.append(f"{type(optimizer).__name__} over {held}")
+        return facts
+
+    def mesh_ranks(self) -> list[int]:
+        """The ranks that this one will work with."""
+        meshes = [self._mesh] if self._mesh else [unit.mesh.mesh for unit in self._units]
+        return list(dict.fromkeys(r for mesh in meshes for r in mesh.mesh.flatten().tolist()))
+
+    def finish_step(self) -> Manifest:
+        """Reduce waiting gradients, and describe the state. Collective over the old mesh."""
+        with compat.Bookkeeping():
+            for unit in self._units:
+                unit.release()
+            for root in dict.fromkeys(map(root_of, self._units)):
+                root.complete_gradients()
+            return describe(self._model, self._optimizers)
+
+    def connect(self) -> None:
+        """Open backends and plan layouts. Collective over the new mesh."""
+        opened = functools.cache(self._open)
+        self._meshes = {
+            unit: opened(unit.settings.backend, unit.settings.spread_optimizer)
+            if self._mesh
+            else unit.mesh
+            for unit in self._units
+        }
+        loads: dict[DataParallel, list[float]] = {}
+        self._moves = []
+        with compat.Bookkeeping():
+            for unit, group, candidates in self._plans:
+                mesh = self._meshes[unit] if self._mesh else group.mesh
+                unit.settings.check_mesh(mesh.count(mesh.shard_dims))
+                for each in candidates:
+                    each.mesh = mesh
+                new = blank_group(candidates, loads.setdefault(mesh, []), unit.settings)
+                self._moves.append(_Move(unit, group, new))
+
+    def allocate(self, manifest: Manifest, leads: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The source and the destination for `transfer`.
+
+        `manifest` comes from the rank that `leads`, which also supplies what is not sharded to
+        the ranks that join.
+        """
+        targets = {}
+        with compat.Bookkeeping():
+            for move in self._moves:
+                home = move.unit.settings.home(move.new.mesh.device)
+                for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
+                    local = torch.empty(new.local_shape, dtype=old.sharded.dtype, device=home)
+                    new.sharded = ShardedDTensor(local, new.sharding)
+                    targets[self._name(old)] = new.sharded
+                move.new.master.pack()
+            joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
+            device = self._units[0].mesh.device
+            self._cargo = Cargo(self._model, self._optimizers, targets, device)
+            self._cargo.load(manifest, self.is_member, leads, joins)
+        return self._cargo.source, self._cargo.destination
+
+    def commit(self) -> None:
+        """Switch the user's objects to the new tensors. Local, and allocates nothing."""
+        with compat.Bookkeeping():
+            for unit in self._units:
+                unit.mesh, unit.groups, unit.forward_order = self._meshes[unit], [], []
+                root_of(unit).restart()
+            for move in self._moves:
+                for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
+                    old.sharded.grad = None
+                    old.sharded._become(new.sharded)
+                    new.sharded, new.name, new.was_meta = old.sharded, old.name, False
+                move.unit.groups.append(move.new)
+            self._cargo.deliver()
+
+    def _name(self, parameter: ManagedParameter) -> str:
+        if id(parameter.sharded) not in self._names:
+            raise ValueError(f"Parameter {parameter.name!r} is no longer part of the model.")
+        return self._names[id(parameter.sharded)]
+
+    def _candidates(self, group: Group) -> list[Candidate]:
+        candidates = []
+        for each in group.parameters:
+            name = self._name(each)
+            if each.sharded.is_meta and group.mesh.axes:
+                raise ValueError(f"Parameter {name!r} is on the meta device. Materialize it first.")
+            shape = torch.empty(each.piece_shape, dtype=each.sharded.dtype, device="meta")
+            candidate = Candidate(each.key, each.unsharded(shape), each.sites, each.dim)
+            candidate.is_quantized = group.is_quantized
+            wanted = self._placements.get(name) or group.layout.placement(each.key)
+            candidate.place(wanted, group.settings)
+            candidates.append(candidate)
+        return candidates
+
+    def _open(self, backend: Any, spread: bool) -> DataParallel:
+        assert self._mesh is not None
+        dims = split_dims(self._mesh, None)
+        # With a single replica there is nothing to spread over.
+        spread = spread and self._mesh.ndim == 2
+        return open_mesh(self._mesh, *dims, backend=backend, spread=spread, holds_parameters=False)
