@@ -200,6 +200,17 @@ def test_ranks_that_swap_equal_modules_are_named(backend):
         model(batch(), order=[1, 0] if dist.get_rank() else [0, 1]).sum().backward()
 
 
+@pytest.mark.skipif(
+    not hasattr(fsdp.FSDPModule, "set_separate_reduce_scatter_group"), reason="needs a newer torch"
+)
+@on_ranks(2)
+def test_a_separate_reduce_scatter_group_is_not_ignored():
+    twins = attached("shm")
+    twins.model.set_separate_reduce_scatter_group(True)
+    with pytest.raises(RuntimeError, match="Remove the call to set_separate_reduce_scatter_group"):
+        twins.backward()
+
+
 @on_ranks(2)
 def test_what_attach_cannot_serve_is_refused():
     with pytest.raises(ValueError, match="Net is not sharded"):

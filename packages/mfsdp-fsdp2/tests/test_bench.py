@@ -78,14 +78,31 @@ def test_every_engine_trains_the_same_model_on_the_same_data():
     assert result.exit_code == 0, result.output
     rows = rows_of(result)
     backends = {name: row["backend"] for name, row in rows.items()}
-    assert backends == {"floor": None, "ddp": "gloo", "fsdp2": "gloo", "mfsdp": "torch"}
+    assert backends == {
+        "floor": None,
+        "ddp": "gloo",
+        "fsdp2": "gloo",
+        "attach": "torch",
+        "mfsdp": "torch",
+    }
     expected = rows["ddp"]["losses"]
     assert len(expected) == 3
     assert expected[-1] < expected[0]
     assert rows["floor"]["losses"] == pytest.approx(expected[:1])
     assert rows["fsdp2"]["losses"] == pytest.approx(expected)
+    assert rows["attach"]["losses"] == pytest.approx(expected)
     assert rows["mfsdp"]["losses"] == pytest.approx(expected)
     assert all(len(row["steps_ms"]) == 2 for row in rows.values())
+
+
+def test_repeating_the_backend_compares_backends():
+    result = bench("--json", "--engine=attach", "--backend=shm", "--backend=torch")
+
+    assert result.exit_code == 0, result.output
+    first, second = json.loads(result.stdout)["workloads"][0]["engines"]
+    assert (first["backend"], second["backend"]) == ("shm", "torch")
+    assert first["losses"] == pytest.approx(second["losses"])
+    assert "losses agree" in result.stderr
 
 
 def test_losses_that_disagree_fail_the_run(add_engine):

@@ -28,7 +28,13 @@ from .workloads import WORKLOADS
     multiple=True,
     help="Run only this engine. May be repeated.",
 )
-@click.option("--backend", metavar="NAME", help="Backend for mfsdp, as in fully_shard.")
+@click.option(
+    "--backend",
+    "backends",
+    metavar="NAME",
+    multiple=True,
+    help="Backend for mfsdp and attach. Repeat it to compare backends.",
+)
 @click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
 @click.option(
     "--steps",
@@ -41,7 +47,7 @@ from .workloads import WORKLOADS
 def bench(
     workload_names: tuple[str, ...],
     engine_names: tuple[str, ...],
-    backend: str | None,
+    backends: tuple[str, ...],
     ranks: int,
     steps: int | None,
     layers: int | None,
@@ -50,18 +56,19 @@ def bench(
 ) -> None:
     """Time training steps under mfsdp, DDP and stock FSDP2, on this machine's CPU.
 
-    The floor is the same work with no communication. Speed-up is over stock FSDP2. Exits with
-    status 1 if the engines' losses disagree or a rank fails.
+    The floor is the same work with no communication, and attach is stock FSDP2 on our backend.
+    Speed-up is over stock FSDP2 on gloo. Exits with status 1 if losses disagree or a rank fails.
     """
-    engines = choose_engines(engine_names, backend)
+    entrants = choose_entrants(engine_names, backends)
     machine = describe_machine()
     if not as_json:
         click.echo(f"{machine}; {ranks} ranks of one thread")
     comparisons = []
     for name in dict.fromkeys(workload_names or WORKLOADS):
         workload = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
+        jobs = [Job(engine, workload, backend, ranks) for engine, backend in entrants]
         try:
-            measurements = measure([Job(each, workload, backend, ranks) for each in engines], steps)
+            measurements = measure(jobs, steps)
         except RankError as error:
             trace = f"\n{error.trace}" if with_trace else ""
             raise click.ClickException(f"{error}{trace}") from error
@@ -71,14 +78,21 @@ def bench(
     if as_json:
         workloads = [asdict(comparison) for comparison in comparisons]
         click.echo(json.dumps({"machine": machine, "ranks": ranks, "workloads": workloads}))
-    conclude(comparisons, engines)
+    conclude(comparisons, [engine for engine, _ in entrants])
 
 
-def choose_engines(names: tuple[str, ...], backend: str | None) -> list[Engine]:
+def choose_entrants(
+    names: tuple[str, ...], backends: tuple[str, ...]
+) -> list[tuple[Engine, str | None]]:
+    """Each engine that takes a backend runs once on each."""
     engines = [engine for name, engine in ENGINES.items() if name in names or not names]
-    if backend is not None and not any(engine.takes_backend for engine in engines):
+    if backends and not any(engine.takes_backend for engine in engines):
         raise click.UsageError("None of these engines takes a --backend. Add --engine mfsdp.")
-    return engines
+    return [
+        (engine, backend)
+        for engine in engines
+        for backend in (dict.fromkeys(backends) if backends and engine.takes_backend else [None])
+    ]
 
 
 def conclude(comparisons: list[Comparison], engines: list[Engine]) -> None:

@@ -72,6 +72,13 @@ def build_fsdp2(workload: Workload, _backend: str | None) -> Trainer:
     return Trainer(model, adamw(model.parameters()), backend="gloo")
 
 
+def build_attached(workload: Workload, backend: str | None) -> Trainer:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = build_llama(workload, partial(fsdp.fully_shard, mesh=mesh))
+    name = mfsdp_fsdp2.attach(model, backend).name
+    return Trainer(model, adamw(model.parameters()), name)
+
+
 def build_mfsdp(workload: Workload, backend: str | None) -> Trainer:
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = build_llama(workload, partial(mfsdp_fsdp2.fully_shard, mesh=mesh, backend=backend))
@@ -88,6 +95,7 @@ ENGINES = {
         FLOOR,
         Engine("ddp", build_ddp),
         STOCK,
+        Engine("attach", build_attached, takes_backend=True),
         Engine("mfsdp", build_mfsdp, takes_backend=True),
     )
 }

@@ -65,12 +65,17 @@ def make_row(measurement: Measurement, floor: float | None, stock: float | None)
 def find_disagreement(ours: Measurement, reference: Measurement) -> str | None:
     pairs = zip(ours.losses, reference.losses, strict=False)  # The floor has only a first loss.
     for step, (loss, expected) in enumerate(pairs, start=1):
-        found = f"{ours.engine.name} has loss {loss:.6f} at step {step}"
+        found = f"{label(ours)} has loss {loss:.6f} at step {step}"
         if not math.isfinite(loss):
             return found
         if not math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE):
-            return f"{found}, but {reference.engine.name} has {expected:.6f}"
+            return f"{found}, but {label(reference)} has {expected:.6f}"
     return None
+
+
+def label(measurement: Measurement) -> str:
+    engine = measurement.engine
+    return f"{engine.name} on {measurement.backend}" if engine.takes_backend else engine.name
 
 
 def describe_machine() -> str:
