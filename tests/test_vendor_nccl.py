@@ -16,7 +16,7 @@ from mfsdp_comm.testing import check_contract
 from mfsdp_comm_nccl import NcclBackend, RcclSdmaBackend, _torch_compat
 from mfsdp_fsdp2 import summary
 from torch.distributed.device_mesh import init_device_mesh
-from vendor_suite import Trainer, check_registered_collectives, shard_stock
+from vendor_suite import Trainer, check_registered_collectives, shard_stock, two_lane_net
 
 HOOK = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
 CPU = torch.device("cpu")
@@ -68,8 +68,10 @@ def test_training_registers_once_after_the_first_step(name):
 @on_ranks(4)
 def test_trains_in_bf16_on_an_hsdp_mesh(name):
     with installed(name) as nccl:
-        Trainer(name, mesh_2d(), mp_policy=BF16).train(2)
-    assert count(nccl, "symmetric") > 10
+        trainer = Trainer(name, mesh_2d(), mp_policy=BF16).train(1)
+        nccl.calls.clear()
+        trainer.train(1)
+    assert set(nccl.calls) == {"symmetric all_gather", "symmetric reduce_scatter"}
 
 
 @both_backends
@@ -100,9 +102,9 @@ def test_manual_mode_leaves_registration_to_the_user(name):
 @on_ranks(2)
 def test_a_second_model_is_registered_as_it_grows(name):
     with installed(name) as nccl:
-        first = Trainer(name, world(), reshard_after_forward=True).train(1)
+        first = Trainer(name, world()).train(1)
         nccl.calls.clear()
-        Trainer(name, world(), reshard_after_forward=False).train(1)
+        Trainer(name, world(), two_lane_net).train(1)  # Too large for the first one's slots.
         first.train(1)
         assert (nccl.calls["register"], count(nccl, "ordinary")) == (1, 0)
 
@@ -281,3 +283,11 @@ def test_diagnosis_reports_the_library_and_its_environment():
         facts = NcclBackend.diagnose(CPU)
     assert (facts["NCCL"], facts["NCCL_NVLS_ENABLE"]) == ("2.28.9", "0")
     assert facts["peer access between all GPUs"] == "yes"
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="Needs a GPU build of torch, not a GPU.")
+def test_torch_has_what_the_stand_in_plays():
+    real = dist.ProcessGroupNCCL
+    assert "symm: bool" in real.register_mem_pool.__doc__
+    assert {"mem_allocator", "deregister_mem_pool", "_is_initialized"} <= set(dir(real))
+    assert _torch_compat.nccl_version() >= (2, 27)

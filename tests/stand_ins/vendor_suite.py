@@ -13,7 +13,7 @@ class TwoLaneBlock(Block):
 
     def __init__(self):
         super().__init__()
-        self.wide = nn.Parameter(torch.randn(4, 20011))
+        self.wide = nn.Parameter(torch.randn(4, 20016))
 
     def forward(self, x):
         return super().forward(x) + self.wide.square().mean()

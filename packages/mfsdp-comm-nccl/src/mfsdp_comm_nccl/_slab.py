@@ -55,4 +55,4 @@ class Slab:
     def _part(self, start: int, nbytes: int) -> torch.Tensor:
         # Not a view: with a shared version counter, a write to one part would seem to edit all.
         empty = torch.empty(0, dtype=torch.uint8, device=self._storage.device)
-        return empty.set_(self._storage, start, (nbytes,))
+        return empty.set_(self._storage, start, (nbytes,), (1,))
