@@ -57,7 +57,7 @@ def jobs(draw, complete=True):
         tensors |= {f"{copy}.{kind}": pair for copy in range(draw(st.integers(1, 4)))}
     names = sorted(tensors)
     nodes = st.integers(0, draw(st.integers(0, size)))
-    cap = draw(st.sampled_from([4096, 20_000, 2**26]))
+    cap = draw(st.sampled_from([8192, 20_000, 2**26]))
     return [
         Request(
             *(Manifest.of(names, [tensors[name][side][rank] for name in names]) for side in (0, 1)),

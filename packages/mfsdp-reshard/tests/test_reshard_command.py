@@ -91,7 +91,9 @@ def test_bad_input_gets_a_message(plan, model, layout, message):
 
 def test_the_benchmark_times_every_rival():
     arguments = "bench --case large --shrink 32 --repeats 1 --json"
-    result = CliRunner().invoke(main, arguments.split(), env={"PYTHONHASHSEED": None})
+    result = CliRunner().invoke(
+        main, arguments.split(), env=dict.fromkeys(["PYTHONHASHSEED", "LOCAL_WORLD_SIZE"])
+    )
 
     times = json.loads(result.stdout)["milliseconds"]["large"]
     assert {"transfer", "kept plan", "raw exchange", "redistribute"} <= times.keys()

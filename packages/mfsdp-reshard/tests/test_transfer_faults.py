@@ -147,11 +147,11 @@ def test_a_kept_plan_refuses_other_layouts_and_other_plans():
 
 STAGES = {
     "inspect": (_transfer, "_inspect", 1),
-    "plan": (_transfer, "schedule_for", 1),
+    "plan": (_transfer, "plan_rank", 1),
     "allocate": (_mover, "_allocate", 2),
     "pack": (_mover.Mover, "_pack", 3),
     "keep": (_mover.Mover, "_keep", 3),
-    "post": (dist, "batch_isend_irecv", 6),
+    "post": (dist, "batch_isend_irecv", 3),
     "wait": (_mover.Mover, "_land", 2),
     "unpack": (_mover.Mover, "_unpack", 3),
     "last vote": (_mover.Mover, "run", 0),

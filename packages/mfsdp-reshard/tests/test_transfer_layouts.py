@@ -121,7 +121,7 @@ def odd_tensors():
         "inference": torch.randn(600),
         "every other": torch.randn(600),
     }
-    for cap in (128, 2**26):
+    for cap in (512, 2**26):
         destination = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in fulls.items()}
         destination["leaf"] = torch.nn.Parameter(destination["leaf"])
         gaps = torch.zeros(1200)

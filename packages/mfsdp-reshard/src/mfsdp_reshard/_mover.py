@@ -1,8 +1,9 @@
 """Carries out one rank's schedule."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,16 +13,21 @@ from ._aliasing import same_view
 from ._holdings import Holdings
 from ._line import Line
 from ._planner.boxes import Box, extents, volume
-from ._planner.schedule import WINDOW, Keep, Message, Origin, Round, Schedule, Segment
+from ._planner.schedule import WAVE, WINDOW, Keep, Message, Origin, Round, Schedule, Segment
 
 
-class _Flight(NamedTuple):
-    """A posted round. The transport owns `buffers` until `works` have been waited for, once."""
+@dataclass
+class _Wave:
+    """Rounds that are posted together.
 
-    round: Round
-    works: list[Any]
-    buffers: list[torch.Tensor]
-    to_unpack: torch.Tensor | None
+    The transport owns the operations' tensors until `works` have been waited for, once.
+    """
+
+    phase: int
+    operations: list[dist.P2POp] = field(default_factory=list)
+    to_unpack: list[tuple[Message, torch.Tensor]] = field(default_factory=list)
+    works: list[Any] = field(default_factory=list)
+    nbytes: int = 0
 
 
 class Mover:
@@ -36,33 +42,36 @@ class Mover:
     ) -> None:
         self._schedule, self._source, self._destination = schedule, source, destination
         self._device = device
-        # Round n has row n % WINDOW, which is free once round n - WINDOW has landed.
+        # Round n has row n % WINDOW, which is free once the wave before the last is unpacked.
         rows = min(WINDOW, len(schedule.rounds))
         self._send_slots = _allocate(rows, schedule.send_slot_bytes, device)
         self._receive_slots = _allocate(rows, schedule.receive_slot_bytes, device)
-        self._flights: deque[_Flight] = deque()
         self._failure: Exception | None = None
 
     @torch.inference_mode()
     def run(self, line: Line, advance: Callable[[int], None]) -> None:
         """`advance` is told each number of bytes kept, sent or received."""
         group = line.gloo if self._device.type == "cpu" else line.group
-        rounds, keeps, kept = self._schedule.rounds, self._schedule.keeps, 0
+        waves, keeps, kept = self._waves(), self._schedule.keeps, 0
+        flying = _Wave(phase=0)
         with line.guard():
-            for number, current in enumerate(rounds):
-                # A later phase passes on what earlier ones have written to the destination.
-                while self._flights and (
-                    len(self._flights) == WINDOW or self._flights[0].round.phase < current.phase
-                ):
-                    self._land(advance)
-                self._post(current, number % WINDOW, group)
-                # Local copies fill the time that messages spend on the wire.
-                due = len(keeps) * (number + 1) // len(rounds)
+            for number, (phase, rounds) in enumerate(waves, 1):
+                if flying.phase < phase:
+                    # This phase passes on what the last one writes to the destination.
+                    self._land(flying)
+                    self._finish(flying, advance)
+                    flying = _Wave(phase)
+                landed, flying = flying, self._prepare(phase, rounds, group)
+                self._land(landed)
+                flying.works = dist.batch_isend_irecv(flying.operations)
+                # Unpacking, local copies and packing fill the time that a wave is on the wire.
+                self._finish(landed, advance)
+                due = len(keeps) * number // len(waves)
                 self._attempt(self._keep, keeps[kept:due], advance)
                 kept = due
             self._attempt(self._keep, keeps[kept:], advance)
-            while self._flights:
-                self._land(advance)
+            self._land(flying)
+            self._finish(flying, advance)
         if self._failure is not None:
             try:
                 raise self._failure
@@ -79,31 +88,49 @@ class Mover:
                 self._failure = error
         return None
 
-    def _post(self, current: Round, row: int, group: dist.ProcessGroup) -> None:
-        operations, to_unpack = [], None
-        if message := current.receive:
-            buffer = self._attempt(self._in_place, message)
-            if buffer is None:
-                buffer = to_unpack = self._receive_slots[row, : message.nbytes]
-            operations.append(dist.P2POp(dist.irecv, buffer, group=group, group_peer=message.peer))
-        if message := current.send:
-            buffer = self._attempt(self._in_place, message)
-            if buffer is None:
-                buffer = self._send_slots[row, : message.nbytes]
-                self._attempt(self._pack, message, buffer)
-            operations.append(dist.P2POp(dist.isend, buffer, group=group, group_peer=message.peer))
-        works = dist.batch_isend_irecv(operations)
-        self._flights.append(_Flight(current, works, [op.tensor for op in operations], to_unpack))
+    def _waves(self) -> list[tuple[int, list[tuple[int, Round]]]]:
+        """Phases and numbered rounds.
 
-    def _land(self, advance: Callable[[int], None]) -> None:
-        flight = self._flights[0]
-        for work in flight.works:
+        Each call into gloo while it is busy stalls both threads, so we post several rounds at once
+        when it is idle. NCCL needs each batch to match its peers' batches, so it gets one.
+        """
+        size, waves = WAVE if self._device.type == "cpu" else 1, []
+        for phase, group in groupby(enumerate(self._schedule.rounds), lambda each: each[1].phase):
+            rounds = list(group)
+            waves += [(phase, rounds[at : at + size]) for at in range(0, len(rounds), size)]
+        return waves
+
+    def _prepare(
+        self, phase: int, rounds: list[tuple[int, Round]], group: dist.ProcessGroup
+    ) -> _Wave:
+        wave, sends, receives = _Wave(phase), [], []
+        for number, current in rounds:
+            if message := current.send:
+                if (buffer := self._attempt(self._in_place, message)) is None:
+                    buffer = self._send_slots[number % WINDOW, : message.nbytes]
+                    self._attempt(self._pack, message, buffer)
+                sends.append(dist.P2POp(dist.isend, buffer, group=group, group_peer=message.peer))
+                wave.nbytes += message.payload_bytes
+            if message := current.receive:
+                if (buffer := self._attempt(self._in_place, message)) is None:
+                    buffer = self._receive_slots[number % WINDOW, : message.nbytes]
+                    wave.to_unpack.append((message, buffer))
+                receives.append(
+                    dist.P2POp(dist.irecv, buffer, group=group, group_peer=message.peer)
+                )
+                wave.nbytes += message.payload_bytes
+        wave.operations = sends + receives
+        return wave
+
+    def _land(self, wave: _Wave) -> None:
+        for work in wave.works:
             work.wait()
-        self._flights.popleft()
-        _, sent, received = flight.round
-        if flight.to_unpack is not None:
-            self._attempt(self._unpack, received, flight.to_unpack)
-        self._attempt(advance, sum(each.payload_bytes for each in (sent, received) if each))
+
+    def _finish(self, wave: _Wave, advance: Callable[[int], None]) -> None:
+        for message, buffer in wave.to_unpack:
+            self._attempt(self._unpack, message, buffer)
+        if wave.nbytes:
+            self._attempt(advance, wave.nbytes)
 
     def _in_place(self, message: Message) -> torch.Tensor | None:
         """The message's bytes within a tensor, if they lie there just as they travel."""

@@ -18,9 +18,8 @@ from ._errors import LayoutError, by_rank, some
 from ._holdings import Holdings
 from ._line import Line, line_of
 from ._mover import Mover
-from ._planner.job import join
-from ._planner.manifest import Manifest, Request, decode
-from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, schedule_for
+from ._planner.manifest import Manifest, Request
+from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, plan_rank
 from ._progress import Progress, check_progress, track
 from ._report import Report
 
@@ -162,7 +161,7 @@ def _make_plan(line: Line, request: Request) -> _Plan:
         payloads = line.exchange(request.encode())
 
     def plan() -> tuple[tuple[str, Schedule], Totals]:
-        schedule = schedule_for(join(decode(payloads), line.global_ranks), line.rank)
+        schedule = plan_rank(payloads, line.global_ranks, line.rank)
         return (hashlib.sha256(b"".join(payloads)).hexdigest()[:16], schedule), schedule.totals
 
     (digest, schedule), answers = line.poll("planning", plan)

@@ -56,7 +56,7 @@ def bench(names: tuple[str, ...], repeats: int, shrink: int, as_json: bool) -> N
         click.echo(f"{machine}; 2 ranks of one thread")
     results = {}
     # TorchRec's own reshard hangs unless ranks hash strings alike.
-    os.environ["PYTHONHASHSEED"] = "0"
+    os.environ.update(PYTHONHASHSEED="0", LOCAL_WORLD_SIZE="2")
     for name, case in cases.items():
         try:
             with RankPool(2, timeout=_TIME_LIMIT_SECONDS) as pool:

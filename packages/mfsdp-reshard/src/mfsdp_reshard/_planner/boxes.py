@@ -1,7 +1,6 @@
 """Rectangular parts of tensors, in elements."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 Box = tuple[tuple[int, int], ...]
@@ -17,7 +16,10 @@ def extents(box: Box) -> tuple[int, ...]:
 
 
 def volume(box: Box) -> int:
-    return math.prod(extents(box))
+    elements = 1
+    for start, stop in box:
+        elements *= stop - start
+    return elements
 
 
 def contains(outer: Box, inner: Box) -> bool:

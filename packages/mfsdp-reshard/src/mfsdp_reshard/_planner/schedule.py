@@ -6,6 +6,7 @@ ranks go through their rounds in that one order, so the earliest unfinished roun
 at both ends, and a bounded window of rounds cannot deadlock.
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,10 +16,13 @@ import torch
 
 from . import routes
 from .boxes import Box, contains, cut, volume
-from .job import Job, Kind, Side
+from .job import Job, Kind, Side, join
+from .manifest import decode
 
-WINDOW = 4
-"""Rounds in flight. Each has one staging slot to send from and one to receive into."""
+WAVE = 4
+"""Rounds in flight, while as many more are packed."""
+WINDOW = 2 * WAVE
+"""Rounds under way. Each has one staging slot to send from and one to receive into."""
 ALIGNMENT = 16
 MIN_STAGING_BYTES = 2 * WINDOW * ALIGNMENT
 # A tensor's share of a piece from this size up travels alone, and if contiguous without a copy.
@@ -57,9 +61,9 @@ class Message:
         return aligned(self.nbytes)
 
     def add(self, segment: Segment, box: Box) -> None:
-        nbytes = volume(box) * segment.dtype.itemsize
-        self.segments.append(Segment(segment.origin, box, segment.dtype, self.end))
-        self.nbytes = self.end + nbytes
+        offset, nbytes = self.end, volume(box) * segment.dtype.itemsize
+        self.segments.append(Segment(segment.origin, box, segment.dtype, offset))
+        self.nbytes = offset + nbytes
         self.payload_bytes += nbytes
 
 
@@ -99,6 +103,18 @@ _Streams = dict[tuple[int, int], list[Segment]]
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def plan_rank(payloads: Sequence[bytes], global_ranks: Sequence[int], rank: int) -> Schedule:
+    """From every rank's encoded request to one rank's schedule."""
+    # Planning makes many tuples and no cycles; collections would walk the whole heap for nothing.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return schedule_for(join(decode(payloads), global_ranks), rank)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def schedule_for(job: Job, rank: int) -> Schedule:

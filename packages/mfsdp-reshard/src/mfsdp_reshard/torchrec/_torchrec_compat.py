@@ -30,7 +30,7 @@ def set_plan(model: Any, plan: dict[str, Any]) -> None:
 
 
 def sharder_for(model: Any, module: Any) -> Any:
-    return model._sharder_map[module.unsharded_module_type]
+    return model._sharder_map[EmbeddingBagCollection if _pools(module) else EmbeddingCollection]
 
 
 def configs(module: Any) -> dict[str, Any]:
