@@ -68,10 +68,16 @@ class GatheredParameter(nn.Parameter):
         self.detach().copy_(value)
 
     def _sharded_gradient(self) -> torch.Tensor | None:
+        # A custom backward may add into `weight.grad` and return it: it must get autograd's own.
+        if not compat.is_tracing() and compat.graph_task_id() != compat.NO_GRAPH_TASK:
+            return compat.raw_grad.__get__(self)  # type: ignore[no-any-return]
         return None if compat.is_tracing() else self._sharded.grad
 
     def _set_sharded_gradient(self, gradient: torch.Tensor | None) -> None:
-        self._sharded.grad = gradient
+        if compat.graph_task_id() != compat.NO_GRAPH_TASK:
+            compat.raw_grad.__set__(self, gradient)
+        else:
+            self._sharded.grad = gradient
 
     # Unlike the real `.data`, this shares the version counter, so edits are noticed.
     data = property(detach, _overwrite)  # type: ignore[assignment]
