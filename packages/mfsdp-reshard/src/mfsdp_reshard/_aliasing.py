@@ -10,15 +10,21 @@ from ._errors import LayoutError
 from ._holdings import Holdings
 
 
-def refuse_aliases(source: Holdings, destination: Holdings) -> None:
-    """A destination box that is the very same as its source box is fine: nothing writes it."""
+def refuse_aliases(source: Holdings, destination: Holdings) -> bool:
+    """Allows a destination box to be the very same as its source box; returns whether one is."""
     written = list(_written(source, destination))
     for name, tensor in written:
         if not tensor.is_contiguous() and _repeats_elements(tensor):
             raise LayoutError(f"{name!r} in the destination is an expanded view. Clone it.")
     read = [(name, tensor) for name, tensors in source.locals.items() for tensor in tensors]
-    if not (read and written):
-        return
+    if read and written:
+        _refuse_overlap(read, written)
+    return len(written) < sum(map(len, destination.locals.values()))
+
+
+def _refuse_overlap(
+    read: list[tuple[str, torch.Tensor]], written: list[tuple[str, torch.Tensor]]
+) -> None:
     read_start, read_stop = _spans(read)
     write_start, write_stop = _spans(written)
     order = read_start.argsort()

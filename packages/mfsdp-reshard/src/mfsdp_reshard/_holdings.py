@@ -39,7 +39,9 @@ class Holdings:
         remembers_views: bool = False,
     ) -> None:
         self.manifest, self.locals = manifest, locals
-        self._views: dict[tuple[Origin, Box], list[torch.Tensor]] = {}
+        self.may_be_source = False
+        """Whether any of a destination's boxes is also the source's, and must not be written."""
+        self._views: dict[object, list[torch.Tensor]] = {}
         self._room = _VIEWS_REMEMBERED if remembers_views else 0
 
     def form(self, position: int) -> Form | None:
@@ -47,16 +49,18 @@ class Holdings:
 
     def views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
         """`box` of the stack, as one view for each tensor."""
-        if self._views and (views := self._views.get((origin, box))):
+        names = origin.names[slice(*box[0])]
+        key = (names, origin.number, box[1:])
+        if views := self._views.get(key):
             return views
-        views = [self.locals[name][origin.number] for name in origin.names[slice(*box[0])]]
+        views = [self.locals[name][origin.number] for name in names]
         for dim, (wanted, local) in enumerate(zip(box[1:], origin.box, strict=True)):
             if wanted != local:
                 start, length = wanted[0] - local[0], wanted[1] - wanted[0]
                 views = [view.narrow(dim, start, length) for view in views]
         if len(views) <= self._room:
             self._room -= len(views)
-            self._views[origin, box] = views
+            self._views[key] = views
         return views
 
 

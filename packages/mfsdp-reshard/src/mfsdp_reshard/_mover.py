@@ -154,8 +154,11 @@ class Mover:
     def _keep(self, keeps: list[Keep], advance: Callable[[int], None]) -> None:
         for keep in keeps:
             new, old = self._views(keep.destination, keep.box), self._views(keep.source, keep.box)
-            if pairs := [pair for pair in zip(new, old, strict=True) if not same_view(*pair)]:
-                compat.copy_each([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+            if self._destination.may_be_source:
+                pairs = [pair for pair in zip(new, old, strict=True) if not same_view(*pair)]
+                new, old = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+            if new:
+                compat.copy_each(new, old)
             advance(keep.nbytes)
 
     def _views(self, origin: Origin, box: Box) -> list[torch.Tensor]:

@@ -6,13 +6,13 @@ may dangle at any time. They are handed out only while the caller's tensors have
 shapes, strides and dtypes that they were made from, and must not outlive that call.
 """
 
+import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from . import _torch_compat as compat
 from ._aliasing import refuse_aliases, span_bytes
@@ -21,12 +21,28 @@ from ._holdings import PLAIN, Holdings, inspect
 _CALLS_REMEMBERED = 4
 
 
-@dataclass
-class _Memory:
-    fingerprint: list[object]
+class _Sight(NamedTuple):
+    """All that inspecting depends on, for DTensors and plain tensors."""
+
+    names: list[list[str]]
     specs: list[object]
-    """Held so that no other object can take the `id`s in the fingerprint."""
-    borrowed: tuple[Holdings, Holdings] | None = None
+    locals: list[torch.Tensor]
+
+
+class _Memory:
+    def __init__(self, sight: _Sight) -> None:
+        self._names, self._specs = sight.names, sight.specs
+        self._look_alike = compat.metadata_check(sight.locals)
+        self._addresses = [tensor.data_ptr() for tensor in sight.locals]
+        self.borrowed: tuple[Holdings, Holdings] | None = None
+
+    def matches(self, sight: _Sight) -> bool:
+        return (
+            sight.names == self._names
+            and all(map(operator.is_, sight.specs, self._specs))
+            and self._look_alike(*sight.locals)
+            and list(map(torch.Tensor.data_ptr, sight.locals)) == self._addresses
+        )
 
 
 class Recall:
@@ -35,40 +51,36 @@ class Recall:
         self._memories: deque[_Memory] = deque(maxlen=_CALLS_REMEMBERED)
 
     def inspect(self, source: Any, destination: Any) -> tuple[Holdings, Holdings]:
-        now = _observe(source, destination)
-        known = next((m for m in self._memories if now and m.fingerprint == now.fingerprint), None)
+        sight = _look(source, destination)
+        known = next((each for each in self._memories if sight and each.matches(sight)), None)
         if known and known.borrowed:
             return known.borrowed
         old = inspect(source, "source", self._global_ranks)
         new = inspect(destination, "destination", self._global_ranks)
-        refuse_aliases(old, new)
+        new.may_be_source = refuse_aliases(old, new)
         if known:  # Borrowing waits for a second call, which most transfers never get.
             known.borrowed = _borrow(old), _borrow(new)
             return known.borrowed
-        if now:
-            self._memories.append(now)
+        if sight and sight.locals and all(map(_can_borrow, sight.locals)):
+            self._memories.append(_Memory(sight))
         return old, new
 
 
-def _observe(*sides: Any) -> _Memory | None:
-    """All that inspecting depends on, or None unless it is all DTensors and plain CPU tensors."""
-    seen = _Memory([], [])
-    for tensors in sides:
-        if not isinstance(tensors, Mapping):
+def _look(*sides: Any) -> _Sight | None:
+    if not all(isinstance(tensors, Mapping) for tensors in sides):
+        return None
+    sight = _Sight([list(tensors) for tensors in sides], [], [])
+    for value in chain.from_iterable(tensors.values() for tensors in sides):
+        spec, local = (None, value) if type(value) in PLAIN else compat.spec_and_local(value)
+        if type(local) not in PLAIN:
             return None
-        seen.fingerprint.append(list(tensors))
-        for tensor in tensors.values():
-            spec = None
-            if isinstance(tensor, DTensor):
-                spec, tensor = compat.spec_and_local(tensor)
-                seen.specs.append(spec)
-            if type(tensor) not in PLAIN or not tensor.is_cpu or tensor.is_nested:
-                return None
-            if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
-                return None
-            seen.fingerprint += (id(spec), tensor.data_ptr(), tensor.dtype)
-            seen.fingerprint += (tensor.ndim, *tensor.shape, *tensor.stride())
-    return seen
+        sight.specs.append(spec)
+        sight.locals.append(local)
+    return sight
+
+
+def _can_borrow(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _borrow(holdings: Holdings) -> Holdings:
@@ -76,4 +88,6 @@ def _borrow(holdings: Holdings) -> Holdings:
         name: [compat.borrow(tensor, span_bytes(tensor)) for tensor in tensors]
         for name, tensors in holdings.locals.items()
     }
-    return Holdings(holdings.manifest, borrowed, remembers_views=True)
+    result = Holdings(holdings.manifest, borrowed, remembers_views=True)
+    result.may_be_source = holdings.may_be_source
+    return result

@@ -1,5 +1,6 @@
 """Every private PyTorch name and version difference that this package relies on."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -21,9 +22,23 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def spec_and_local(tensor: DTensor) -> tuple[object, torch.Tensor]:
+def spec_and_local(value: Any) -> tuple[object, Any]:
     """A DTensor gets a new spec whenever its layout changes."""
-    return tensor._spec, tensor._local_tensor
+    return (value._spec, value._local_tensor) if isinstance(value, DTensor) else (None, None)
+
+
+def metadata_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Tells whether its arguments have these tensors' types, devices, dtypes, shapes and strides.
+
+    This is the compiler's guard, which is many times faster than Python, and keeps no tensor.
+    """
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
+    return check
 
 
 def borrow(tensor: torch.Tensor, nbytes: int) -> torch.Tensor:

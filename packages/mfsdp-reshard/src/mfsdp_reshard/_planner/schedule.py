@@ -26,8 +26,9 @@ WINDOW = 2 * WAVE
 ALIGNMENT = 16
 MIN_STAGING_BYTES = 2 * WINDOW * ALIGNMENT
 # A tensor's share of a piece from this size up travels alone, and if contiguous without a copy.
-# Smaller ones fill buckets of this size, which are still in the cache when they are sent.
-_BUCKET_BYTES = 1 << 20
+_ALONE_BYTES = 1 << 20
+# Smaller ones fill buckets, which overlap with packing best when they are not too large.
+_BUCKET_BYTES = 2 << 20
 
 
 class Origin(NamedTuple):
@@ -203,7 +204,7 @@ def _messages(peer: int, segments: list[Segment], limit: int) -> Iterator[Messag
     for segment in segments:
         (first, last), within = segment.box[0], segment.box[1:]
         elements, size = volume(within), segment.dtype.itemsize
-        if elements * size >= capacity:
+        if elements * size >= min(capacity, _ALONE_BYTES):
             for box in cut(segment.box, min(elements, limit // size)):
                 alone = Message(peer)
                 alone.add(segment, box)
