@@ -1,0 +1,133 @@
+"""Hugging Face's Trainer, with checkpoints that hold every rank's shards."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+
+from .._adapting import refuse
+from ._accelerate import prepare
+from ._pretrained import save_pretrained
+from ._ranks import together
+from ._shard import check_sharded
+
+_SHARDS = "shards"  # within a checkpoint's folder
+_SCHEDULER = "scheduler.pt"
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer` for a model from `shard_model` or `load_sharded`."""
+
+    def __init__(self, model: nn.Module, args: Any, *others: Any, **options: Any) -> None:
+        check_sharded(model, "Trainer")
+        _check_arguments(args, options)
+        super().__init__(model, args, *others, **options)
+        prepare(self.accelerator, model)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Export the model. Call it on every rank."""
+        folder = Path(output_dir or self.args.output_dir)
+        save_pretrained(self.model, folder)
+        with together(f"Saving to {folder}"):
+            if self.args.should_save:
+                processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+                if processor is not None:
+                    processor.save_pretrained(folder)
+                torch.save(self.args, folder / "training_args.bin")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Shards are already where they belong, which may be the CPU."""
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer = states.get_optimizer_state_dict(self.model, self._plain_optimizer())
+        state = {"model": self._trained_state(), "optimizer": optimizer}
+        dcp.save(state, checkpoint_id=Path(output_dir, _SHARDS))  # type: ignore[attr-defined]
+        with together(f"Saving to {output_dir}"):
+            if self.args.should_save:
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULER))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        state = self._trained_state()
+        dcp.load({"model": state}, checkpoint_id=_shards_in(resume_from_checkpoint))  # type: ignore[attr-defined]
+        self.model.load_state_dict(state, strict=False)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        folder, optimizer = _shards_in(checkpoint), self._plain_optimizer()
+        state: Any = states.get_optimizer_state_dict(self.model, optimizer)
+        # A parameter that never had a gradient has no state, and must resume without.
+        stored = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+        owners = {key.rsplit(".", depth)[0] for key in stored for depth in (1, 2)}
+        state["state"] = {
+            name: each
+            for name, each in state["state"].items()
+            if f"optimizer.state.{name}" in owners
+        }
+        dcp.load({"optimizer": state}, checkpoint_id=folder)  # type: ignore[attr-defined]
+        options = states.StateDictOptions(strict=False)
+        states.set_optimizer_state_dict(self.model, optimizer, state, options=options)
+        scheduler = torch.load(Path(checkpoint, _SCHEDULER), weights_only=True)
+        self.lr_scheduler.load_state_dict(scheduler)
+
+    def _plain_optimizer(self) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = self.optimizer
+        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    def _trained_state(self) -> dict[str, Any]:
+        """Frozen weights are left out: a resumed job has loaded them as the first one did."""
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        frozen = {name for name, each in parameters if not each.requires_grad}
+        return {name: each for name, each in self.model.state_dict().items() if name not in frozen}
+
+
+def _shards_in(checkpoint: str) -> Path:
+    folder = Path(checkpoint, _SHARDS)
+    with together(f"Loading {checkpoint}"):
+        if not (folder / ".metadata").is_file():
+            raise ValueError(
+                f"{checkpoint} has no complete {_SHARDS!r} folder: it was written by another "
+                "Trainer, with save_only_model, or to a disk that this rank cannot see. To start "
+                "from its weights alone, give it to load_sharded."
+            )
+    return folder
+
+
+def _check_arguments(args: Any, options: dict[str, Any]) -> None:
+    if args.world_size != dist.get_world_size():
+        raise ValueError(
+            f"TrainingArguments sees {args.world_size} of the {dist.get_world_size()} ranks, so "
+            "ranks would train on the same batches. Start the job with torchrun, and on CPUs "
+            "pass use_cpu=True."
+        )
+    sharded = "the model is already sharded"
+    refuse(
+        "mfsdp's Trainer",
+        {
+            ("fsdp", sharded): args.fsdp,
+            ("deepspeed", sharded): args.deepspeed,
+            ("model_init", "pass a sharded model"): options.get("model_init"),
+            ("auto_find_batch_size", "ranks would choose apart"): args.auto_find_batch_size,
+            ("save_on_each_node", "save to a shared disk"): args.save_on_each_node,
+            ("fp16_full_eval or bf16_full_eval", "give shard_model an mp_policy"): (
+                args.fp16_full_eval or args.bf16_full_eval
+            ),
+            ("save_only_model with load_best_model_at_end", "drop one"): (
+                args.save_only_model and args.load_best_model_at_end
+            ),
+        },
+    )
