@@ -15,14 +15,16 @@ import torch
 import torch.distributed as dist
 from demo import checkpoint, launch, report
 from demo.job import Job, prepare
-from demo.options import InputError, parse_options
-from mfsdp_fsdp2 import fully_shard
+from demo.options import InputError, Options, parse_options
+from mfsdp_fsdp2 import MXFP8, BlockFP8, fully_shard
+from mfsdp_fsdp2.optim import AdamW8bit, MuonWithAdamW
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.optim import Optimizer
 
 WARM_UP_STEPS = 5
+FORMATS = {"mxfp8": MXFP8(), "fp8": BlockFP8()}
 
 
 def train(job: Job, device: torch.device) -> list[float]:
@@ -33,9 +35,9 @@ def train(job: Job, device: torch.device) -> list[float]:
     if options.unsharded:
         model.to(device)
     else:
-        shard(model, device, options.backend)
+        shard(model, device, options)
     # After sharding, which replaces the parameters.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
+    optimizer = make_optimizer(model, options)
     if job.steps_done:
         checkpoint.load(options.checkpoint, job.steps_done, model, optimizer)
     report.show_plan(job, model, device)
@@ -57,12 +59,20 @@ def train(job: Job, device: torch.device) -> list[float]:
     return losses
 
 
-def shard(model: nn.Module, device: torch.device, backend: str | None) -> None:
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+def shard(model: nn.Module, device: torch.device, options: Options) -> None:
+    mesh, backend = init_device_mesh(device.type, (dist.get_world_size(),)), options.backend
     for block in find_blocks(model):
-        fully_shard(block, mesh=mesh, backend=backend)
+        fully_shard(block, mesh=mesh, backend=backend, quantize=FORMATS.get(options.quantize))
     # The root takes what is left, which keeps a head and its tied embedding together.
     fully_shard(model, mesh=mesh, backend=backend)
+
+
+def make_optimizer(model: nn.Module, options: Options) -> Optimizer:
+    if options.optimizer == "muon":
+        return MuonWithAdamW(model, options.lr, adamw_lr=options.lr, adjust_lr_fn="match_rms_adamw")
+    if options.optimizer == "adamw8bit":
+        return AdamW8bit(model.parameters(), lr=options.lr)
+    return torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
 
 
 def take_step(
@@ -73,7 +83,8 @@ def take_step(
     # Data, dropout and learning rate follow from the step's number, so a resumed run is exact.
     tokens = job.batches.for_step(step).chunk(ranks)[rank].to(device)
     torch.manual_seed(hash((job.options.seed, step, rank)))
-    optimizer.param_groups[0]["lr"] = job.options.lr * min(1, step / WARM_UP_STEPS)
+    for group in optimizer.param_groups:
+        group["lr"] = job.options.lr * min(1, step / WARM_UP_STEPS)
 
     logits = job.family.logits(model, tokens[:, :-1])
     loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())

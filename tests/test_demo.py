@@ -249,3 +249,11 @@ def test_a_checkpoint_of_another_run_is_refused(refusal, models, story, tmp_path
     assert "already at step 2" in refusal(*options, "--steps", 1)
     (tmp_path / "state" / "step-2" / ".metadata").unlink()
     assert "is damaged" in refusal(*options)
+
+
+def test_each_quantization_and_optimizer_flag_changes_the_run_and_learns():
+    flags = [("--quantize", "mxfp8"), ("--quantize", "fp8")]
+    flags += [("--optimizer", name) for name in ("adamw", "adamw8bit", "muon")]
+    runs = [losses_on(2, "--steps", 4, *flag) for flag in flags]
+    assert len({tuple(losses) for losses in runs}) == len(flags)
+    assert all(losses[-1] < losses[0] for losses in runs)

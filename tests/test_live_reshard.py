@@ -17,7 +17,7 @@ from fsdp_harness import (
     square_loss,
 )
 from mfsdp_fsdp2 import BlockFP8, fully_shard, summary
-from mfsdp_fsdp2.optim import AdamW8bit
+from mfsdp_fsdp2.optim import AdamW8bit, MuonWithAdamW
 from mfsdp_fsdp2.relayout import Relayout
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from mfsdp_reshard import LayoutError, ReshardError, reshard
@@ -96,7 +96,7 @@ def train_on(twins, members, schedulers=()):
 def test_three_ranks_to_two_to_three(staying):
     twins = Twins(Model, optimizer=adam)
     schedulers = [
-        torch.optim.lr_scheduler.ExponentialLR(each, 0.5)
+        torch.optim.lr_scheduler.LambdaLR(each, lambda step: 1 / (step + 1))
         for each in (twins.optimizer, twins.plain_optimizer)
     ]
     train_on(twins, [0, 1, 2], schedulers)
@@ -118,9 +118,14 @@ def test_three_ranks_to_two_to_three(staying):
     assert_states(twins)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
 @on_ranks(3)
-def test_a_rank_that_starts_outside_joins_with_buffers_and_state():
-    twins = Twins(Model, optimizer=adam, mesh=DeviceMesh("cpu", [0, 1]))
+def test_a_rank_that_starts_outside_joins_with_buffers_and_state(device):
+    def shard(model):
+        shard_blocks(model.to(device if dist.get_rank() == 2 else "cpu"), mesh=mesh)
+
+    mesh = DeviceMesh("cpu", [0, 1])
+    twins = Twins(Model, shard, adam)
     train_on(twins, [0, 1])
     assert hasattr(twins.model, "late") == (dist.get_rank() < 2)
     reshard(twins.model, twins.optimizer, DeviceMesh("cpu", [0, 1, 2]))
@@ -193,3 +198,31 @@ def test_bad_requests_are_refused_on_every_rank():
         with pytest.raises(LayoutError, match=message):
             reshard(*arguments, **options)
     twins.train(1)
+
+
+@on_ranks()
+def test_what_a_rank_missed_while_outside():
+    model = shard_blocks(Net(2))
+    shared = torch.ones(2)
+    for block in model.blocks:
+        block.register_buffer("shared", shared)
+    optimizer = MuonWithAdamW(model)
+    reshard(model, iter([optimizer]), DeviceMesh("cpu", [0]))
+    optimizer.step()
+    if dist.get_rank() == 0:
+        shared.mul_(4)
+        model.eval()
+    reshard(model, optimizer, DeviceMesh("cpu", [0, 1]))
+    assert model.blocks[0].shared is model.blocks[1].shared and not model.head.training
+    assert model.blocks[1].shared.tolist() == [4, 4]
+
+
+@on_ranks()
+def test_what_reshard_was_not_told_about_raises():
+    twins = Twins(Model, optimizer=adam).train(1)
+    loss = square_loss(twins.model, batch(), 0)
+    reshard(twins.model, None, DeviceMesh("cpu", [0]))
+    with pytest.raises(RuntimeError, match="Run the forward again"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="Pass every optimizer to reshard"):
+        twins.optimizer.step()

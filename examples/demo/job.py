@@ -44,6 +44,7 @@ def prepare(options: Options) -> Job:
         "--batch-size": options.batch_size,
         "--context": options.context,
         "--seed": options.seed,
+        "--optimizer": options.optimizer,
     }
     steps_done = checkpoint.saved_step(options.checkpoint, identity) if options.checkpoint else 0
     if steps_done > options.steps:

@@ -36,6 +36,7 @@ def parse_options(arguments: list[str]) -> Options:
         "--unsharded takes one rank, no --backend and no --export": (
             options.unsharded and (options.ranks > 1 or options.backend or options.export)
         ),
+        "--quantize needs a sharded run": options.unsharded and options.quantize,
         "--encoding needs --data": options.encoding and not options.data,
         "--export needs --model": options.export and not options.model,
         "--save-every needs --checkpoint": options.save_every and not options.checkpoint,
@@ -79,6 +80,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--export", Path, "FOLDER", "where to write the fine-tuned model for from_pretrained")
     add("--ranks", positive_integer, "N", "processes to start (default: 2)")
     add("--backend", str, "NAME", "the communication backend, as in fully_shard")
+    parser.add_argument(
+        "--optimizer",
+        choices=["adamw", "adamw8bit", "muon"],
+        default="adamw",
+        help="(default: adamw)",
+    )
+    parser.add_argument(
+        "--quantize", choices=["mxfp8", "fp8"], help="gather the blocks' matrices in this format"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
     parser.add_argument(
         "--unsharded", action="store_true", help="train in one process without mfsdp, to compare"

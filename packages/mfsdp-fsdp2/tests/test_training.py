@@ -19,6 +19,7 @@ from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, summary
 from mfsdp_fsdp2._engine import mesh as engine_mesh
 from mfsdp_fsdp2._engine.unit import unit_of
+from mfsdp_fsdp2.optim import muon_cost
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from torch import nn
 
@@ -68,6 +69,22 @@ def test_a_group_with_two_lanes(backend):
     options = {"placement": BlockAtomic(128), "backend": BACKENDS[backend]}
     twins = Twins(awkward_widths, fully_shard, **options).train(2)
     assert len(unit_of(twins.model).groups[0].layout.lanes) == 2
+    single = fully_shard(awkward_widths(), max_lanes=1, **options)
+    assert len(unit_of(single).groups[0].layout.lanes) == 1
+
+
+@on_ranks()
+def test_owners_follow_the_cost_function():
+    def held(**options):
+        shapes = [(64, 64), (2048, 2), (1024, 2), (1024, 2)]
+        model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in shapes))
+        fully_shard(model, placement=TensorAtomic(), **options)
+        return [bool(each.to_local().numel()) for each in model.parameters()]
+
+    square, *thin = held(owner_cost=muon_cost)
+    assert thin == [not square] * 3
+    with pytest.raises(ValueError, match="owner_cost needs"):
+        fully_shard(nn.Linear(2, 2), owner_cost=muon_cost)
 
 
 OPTIMIZERS = [

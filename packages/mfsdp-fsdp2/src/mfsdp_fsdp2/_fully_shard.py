@@ -46,6 +46,8 @@ def fully_shard(
     strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
     spread_optimizer: bool = False,
     quantize: BlockFormat | Quantize | None = None,
+    max_lanes: int = 2,
+    owner_cost: Callable[[str, tuple[int, ...]], float] | None = None,
 ) -> _Modules:
     """Shard the parameters of `module`, or of a list of modules, over the ranks of `mesh`.
 
@@ -64,6 +66,9 @@ def fully_shard(
         spread_optimizer: On a (replicate, shard) mesh, shard the master weights, gradients and
             optimizer state over all ranks rather than over each replica.
         quantize: Gather matrices as `MXFP8()` or `BlockFP8()`; `Quantize` adds options.
+        max_lanes: How many buffers, and so collectives, a group may use to avoid padding.
+        owner_cost: Balances the owners of `TensorAtomic` parameters, given a name and a shape.
+            By default their sizes do; `optim.muon_cost` suits Muon.
     """
     mesh = mesh or default_mesh()
     opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
@@ -88,6 +93,8 @@ def fully_shard(
                 spread_optimizer=spread_optimizer,
                 nearby_size=nearby_size,
                 quantize=quantize,
+                max_lanes=max_lanes,
+                owner_cost=owner_cost,
             )
             survey = Survey(modules, ignored_params or set())
             locate = _locator(shard_placement_fn, main, functools.cache(opener))
@@ -100,6 +107,7 @@ def fully_shard(
             "offload_policy": offload_policy,
             "reshard_after_forward": reshard_after_forward,
             "strategy": strategy,
+            "max_lanes": max_lanes,
             "spread_optimizer": spread_optimizer,
             "quantize": settings.quantize and settings.quantize.format,
         }
@@ -128,7 +136,7 @@ def _outermost_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Modul
             f"A {type(module).__name__} has no forward to gather around. Shard each of its "
             "members, or pass them as a list."
         )
-    modules = list(module) if isinstance(module, (list, tuple)) else [module]
+    modules: list[Any] = list(module) if isinstance(module, (list, tuple)) else [module]
     if not modules or not all(isinstance(each, nn.Module) for each in modules):
         raise ValueError(f"fully_shard takes a module or a list of modules, not {module!r}.")
     if len(modules) == 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from . import _torch_compat as compat
 from ._tensor import ShardedDTensor, Sharding
@@ -24,6 +26,13 @@ class Form(NamedTuple):
     kind: str  # "rows": cut like its parameter; "replicated": on its mesh; "plain": a rank's own
 
 
+class Role(NamedTuple):
+    is_member: bool  # of the old mesh
+    leads: bool  # supplies what is not sharded to the ranks that join
+    joins: bool
+    anyone_joins: bool
+
+
 @dataclass
 class Manifest:
     """One rank's state, with forms in place of tensors. A rank that joins knows none of it."""
@@ -31,9 +40,11 @@ class Manifest:
     trainable: dict[str, bool]
     gradients: dict[str, Form]
     unmanaged: dict[str, Form]  # ignored parameters
-    buffers: dict[str, tuple[Form, bool]]  # and whether they persist
+    buffers: list[tuple[Form, dict[str, bool]]]  # each with its names, and whether they persist
+    training: dict[str, bool]
     states: list[dict[str, dict[Any, Any]]]  # for each optimizer, by parameter
     options: list[list[dict[str, Any]]]  # for each optimizer, by parameter group
+    schedulers: list[dict[str, Any]]  # for each optimizer, their states by class
 
 
 def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
@@ -59,16 +70,19 @@ def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
         options.append(
             [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         )
+    buffers: dict[int, tuple[Form, dict[str, bool]]] = {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        _, names = buffers.setdefault(id(buffer), (_form(name, buffer, buffer), {}))
+        names[name] = compat.is_persistent(*_owner(model, name))
     return Manifest(
         {name: each.requires_grad for name, each in parameters.items()},
         {name: _form(name, p.grad, p) for name, p in parameters.items() if p.grad is not None},
         {name: _form(name, p, p) for name, p in parameters.items() if not _is_ours(p)},
-        {
-            name: (_form(name, buffer, buffer), compat.is_persistent(*_owner(model, name)))
-            for name, buffer in model.named_buffers()
-        },
+        list(buffers.values()),
+        {name: module.training for name, module in model.named_modules()},
         states,
         options,
+        [{name: s.state_dict() for name, s in _schedulers(each).items()} for each in optimizers],
     )
 
 
@@ -89,8 +103,8 @@ class Cargo:
         self._targets, self._device = targets, device
         self._deliveries: list[Callable[[], object]] = []
 
-    def load(self, manifest: Manifest, is_member: bool, leads: bool, joins: bool) -> None:
-        self._is_member, self._leads, self._joins = is_member, leads, joins
+    def load(self, manifest: Manifest, role: Role) -> None:
+        self._role, is_member = role, role.is_member
         for name, target in self._targets.items():
             self.source[name] = self._parameters[name] if is_member else None
             self.destination[name] = target
@@ -100,14 +114,12 @@ class Cargo:
         for name, parameter in self._parameters.items():
             if not is_member:
                 self._later(parameter.requires_grad_, manifest.trainable[name])
+                self._later(setattr, parameter, "grad", None)
             if name in manifest.gradients:
                 new = self._pair(f"{name}.grad", name, manifest.gradients[name], parameter.grad)
-                self._later(setattr, parameter, "grad", parameter.grad if new is None else new)
-        buffers = dict(self._model.named_buffers())
-        for name, (form, persists) in manifest.buffers.items():
-            if (new := self._pair(name, name, form, buffers.get(name))) is not None:
-                module, key = _owner(self._model, name)
-                self._later(module.register_buffer, key, new, persists)
+                if new is not None:
+                    self._later(setattr, parameter, "grad", new)
+        self._load_modules(manifest)
         for index in range(len(self._optimizers)):
             self._load_optimizer(index, manifest)
 
@@ -115,43 +127,84 @@ class Cargo:
         for delivery in self._deliveries:
             delivery()
 
+    def _load_modules(self, manifest: Manifest) -> None:
+        buffers = dict(self._model.named_buffers(remove_duplicate=False))
+        for form, names in manifest.buffers:
+            first = next(iter(names))
+            new = self._pair(first, first, form, buffers.get(first))
+            for name, persists in names.items() if new is not None else ():
+                module, key = _owner(self._model, name)
+                self._later(module.register_buffer, key, new, persists)
+        for name, module in self._model.named_modules() if self._role.joins else ():
+            self._later(setattr, module, "training", manifest.training[name])
+
     def _load_optimizer(self, index: int, manifest: Manifest) -> None:
         optimizer = self._optimizers[index]
-        if not self._is_member:  # it missed whatever steps and schedulers did
+        if not self._role.is_member:  # it missed whatever steps and schedulers did
             self._later(optimizer.state.clear)
             for group, options in zip(optimizer.param_groups, manifest.options[index], strict=True):
                 self._later(group.update, options)
+            for name, scheduler in _schedulers(optimizer).items():
+                if name in manifest.schedulers[index]:
+                    self._later(scheduler.load_state_dict, manifest.schedulers[index][name])
         for name, entries in manifest.states[index].items():
             parameter = self._parameters[name]
             present = optimizer.state.get(parameter, {})
-            changes = {} if self._is_member else dict(entries)
+            changes = {} if self._role.is_member else dict(entries)
             for key, form in entries.items():
                 if isinstance(form, Form):
                     label = f"{key} of {name} in optimizer {index}"
                     new = self._pair(label, name, form, present.get(key))
                     changes.pop(key, None)
                     changes.update({} if new is None else {key: new})
-            if self._is_member or self._joins:
+            if self._role.is_member or self._role.joins:
                 self._later(lambda p=parameter, c=changes: optimizer.state[p].update(c))
 
     def _pair(self, label: str, name: str, form: Form, old: Any) -> torch.Tensor | None:
         """The tensor that will replace `old`; None if it stays."""
-        if self._is_member and not isinstance(old, torch.Tensor):
+        if self._role.is_member and not isinstance(old, torch.Tensor):
             raise ValueError(f"This rank has no {label}, but others do.")
         device = torch.device("cpu") if form.on_host else self._device
         if form.kind == "plain":
-            new = torch.empty(form.shape, dtype=form.dtype, device=device) if self._joins else None
-            self.source[label], self.destination[label] = old if self._leads else None, new
+            if not self._role.anyone_joins:
+                return None
+            new = (
+                torch.empty(form.shape, dtype=form.dtype, device=device)
+                if self._role.joins
+                else None
+            )
+            self.source[label], self.destination[label] = old if self._role.leads else None, new
             return new
         like = self._targets[name]._sharding
         sharding = Sharding(like.mesh, form.shape, like.cuts if form.kind == "rows" else ())
         local = torch.empty(sharding.local_shape, dtype=form.dtype, device=device)
         new = ShardedDTensor(local, sharding)
-        self.source[label], self.destination[label] = old if self._is_member else None, new
+        self.source[label], self.destination[label] = old if self._role.is_member else None, new
         return new
 
     def _later(self, action: Callable[..., object], *arguments: Any) -> None:
         self._deliveries.append(functools.partial(action, *arguments))
+
+
+def _schedulers(optimizer: Optimizer) -> dict[str, LRScheduler]:
+    """An optimizer does not know its schedulers, yet a rank with a stale one would diverge."""
+    if not any("initial_lr" in group for group in optimizer.param_groups):
+        return {}
+    gc.collect()
+    found = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), LRScheduler) and vars(each).get("optimizer") is optimizer
+    ]
+    inner = {id(child) for each in found for child in getattr(each, "_schedulers", ())}
+    outer = [each for each in found if id(each) not in inner]
+    by_class = {type(each).__name__: each for each in outer}
+    if len(by_class) < len(outer):
+        raise ValueError(
+            "Two schedulers of one class drive this optimizer, so their states cannot be told "
+            "apart. Combine them in a ChainedScheduler, or delete the one no longer used."
+        )
+    return by_class
 
 
 def _is_ours(tensor: torch.Tensor) -> bool:

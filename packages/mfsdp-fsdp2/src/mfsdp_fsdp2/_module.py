@@ -25,7 +25,7 @@ from ._tensor import user_attributes
 
 if TYPE_CHECKING:
 
-    class _Base(fsdp.FSDPModule, nn.Module): ...  # type: ignore[misc]
+    class _Base(fsdp.FSDPModule, nn.Module): ...
 
 else:
     _Base = fsdp.FSDPModule
@@ -58,8 +58,8 @@ class ShardedModule(_Base):
         unit = _unit(self)
         with compat.Bookkeeping(), spreading_faults(unit):
             backward.recover_if_failed()
-            if compat.graph_task_id() == compat.NO_GRAPH_TASK:
-                root_of(unit).begin_forward()
+            if not compat.in_backward():
+                root_of(unit).begin_forward(trains=False, votes=True)
             unit.start_gather()
             unit.stays = unit.requested = True
         handle = _UnshardHandle(unit)
@@ -182,13 +182,16 @@ class ShardedModule(_Base):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.reshard()
         unit = _unit(self)
+        with compat.Bookkeeping():
+            for gradients in unit.gradients():
+                gradients.complete()
         # Conversion swaps each parameter's contents, and with them its attributes and hooks.
         before = [
             (each, user_attributes(each.sharded), compat.hook_tables(each.sharded))
             for each in unit.parameters()
         ]
         convert = fn if isinstance(fn, Marking) else Marking(fn)
-        result = super(fsdp.FSDPModule, self)._apply(convert, recurse)
+        result = super(fsdp.FSDPModule, self)._apply(convert, recurse)  # type: ignore[no-untyped-call]
         with compat.Bookkeeping():
             for parameter, attributes, hooks in before:
                 vars(parameter.sharded).update(attributes)
@@ -240,9 +243,13 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     setattr(module, method_name, gathering)
 
 
-@functools.cache
-def sharded_class(cls: type[nn.Module]) -> type[nn.Module]:
-    return type(f"FSDP{cls.__name__}", (ShardedModule, cls), {})
+_sharded_classes: dict[type, type] = {}
+
+
+def sharded_class(cls: type) -> type:
+    if cls not in _sharded_classes:
+        _sharded_classes[cls] = type(f"FSDP{cls.__name__}", (ShardedModule, cls), {})
+    return _sharded_classes[cls]
 
 
 def plain_class(cls: type) -> Any:

@@ -41,8 +41,8 @@ def load_safetensors(
             stored = _open_all(Path(path), files)
             _check_match(_aliases(model), stored, strict, path)
         for unit in units:
-            if any(each.sharded.is_meta for each in unit.parameters()):
-                for module in unit.modules():
+            for module in unit.modules():
+                if any(each.is_meta for each in (*module.parameters(), *module.buffers())):
                     module.to_empty(device=unit.settings.home(unit.mesh.device))
         if any(unit.settings.offload for unit in units):
             for buffer in model.buffers():
@@ -53,6 +53,8 @@ def load_safetensors(
                 name = next((name for name in names if name in stored), None)
                 if name is None:
                     missing.append(names[0])
+                elif tensor.is_meta:
+                    raise ValueError(f"{name!r} is on the meta device, outside any sharded module.")
                 else:
                     _read_into(tensor, stored[name], name)
     return missing

@@ -8,10 +8,11 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -74,6 +75,16 @@ def leaves(value: Any) -> list[Any]:
     return _pytree.tree_leaves(value)
 
 
+def take_metadata(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give a wrapper another's dtype and device, which leaves that one unusable."""
+    if tensor.is_meta == other.is_meta:
+        raw_data.__set__(tensor, other)
+        return
+    other.requires_grad = tensor.requires_grad
+    set_hook_tables(other, hook_tables(tensor))
+    _C._swap_tensor_impl(tensor, other)
+
+
 def allow_foreach(cls: type[torch.Tensor]) -> None:
     """Let optimizers and gradient clipping choose their foreach kernels for `cls`."""
     _optimizer._foreach_supported_types.append(cls)
@@ -103,7 +114,26 @@ def _call_in_mode(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any 
         if is_property and getattr(func.__self__, "__name__", "") not in _COMPUTED_PROPERTIES:
             return func(*args)
         with _SubclassDispatch():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+        for each in result if isinstance(result, (tuple, list)) else [result]:
+            if isinstance(each, torch.Tensor):
+                honor_dispatch_in_backward(each, args)
+        return result
+
+
+def honor_dispatch_in_backward(result: torch.Tensor, operands: Iterable[Any] = ()) -> None:
+    """Autograd calls no torch function, so the nodes behind `result` enter the mode themselves."""
+    if not _BYPASSES_SUBCLASSES or not torch.is_grad_enabled() or result.grad_fn is None:
+        return
+    plain = [each.grad_fn for each in operands if type(each) is torch.Tensor and each is not result]
+    nodes: list[Any] = [result.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in plain and _SubclassDispatch not in node.metadata:
+            node.metadata[_SubclassDispatch] = True
+            # Autograd restores the thread's modes after each node.
+            node.register_prehook(lambda _: _C._push_on_torch_dispatch_stack(_SubclassDispatch()))
+            nodes += [following for following, _ in node.next_functions]
 
 
 def honor_dispatch(cls: type[DTensor]) -> None:
@@ -176,7 +206,7 @@ def storage_users(tensor: torch.Tensor) -> int:
 
 
 def tensor_users(tensor: torch.Tensor) -> int:
-    return int(tensor._use_count())
+    return int(_C.TensorBase._use_count(tensor))
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -191,6 +221,20 @@ def versions(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
     return tuple([tensor._version for tensor in tensors])
 
 
+def take_version(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` has been modified since the last call."""
+    seen, vars(tensor)["_mfsdp_seen"] = vars(tensor).get("_mfsdp_seen", 0), tensor._version
+    return bool(seen != tensor._version)
+
+
+def note_handout(tensor: torch.Tensor) -> None:
+    vars(tensor.untyped_storage())["_mfsdp_handouts"] = handouts(tensor) + 1
+
+
+def handouts(tensor: torch.Tensor) -> int:
+    return int(vars(tensor.untyped_storage()).get("_mfsdp_handouts", 0))
+
+
 def set_versions(tensors: tuple[torch.Tensor, ...], values: tuple[int, ...]) -> None:
     _C._autograd._unsafe_set_version_counter(tensors, values)
 
@@ -199,6 +243,10 @@ def set_versions(tensors: tuple[torch.Tensor, ...], values: tuple[int, ...]) -> 
 
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
 NO_GRAPH_TASK = -1
+
+
+def in_backward() -> bool:
+    return graph_task_id() != NO_GRAPH_TASK
 
 
 def after_graph_task(callback: Callable[[], None]) -> None:
@@ -275,8 +323,7 @@ def inference_mode_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager
 
 
 def never_compiled(function: _FunctionT) -> _FunctionT:
-    wrapped: _FunctionT = torch._disable_dynamo(function)
-    return wrapped
+    return cast(_FunctionT, _disable_dynamo(function))
 
 
 def is_tracing() -> bool:

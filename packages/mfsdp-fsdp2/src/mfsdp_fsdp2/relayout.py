@@ -17,12 +17,13 @@ from . import _torch_compat as compat
 from ._engine.group import Group
 from ._engine.hooks import idle_units
 from ._engine.mesh import DataParallel, open_mesh, split_dims
+from ._engine.optimizer_guard import note_relayout
 from ._engine.parameter import ManagedParameter
 from ._engine.root import root_of
 from ._engine.sharder import blank_group
 from ._engine.survey import Candidate, placements_by_name
 from ._engine.unit import Unit
-from ._live_state import Cargo, Manifest, describe
+from ._live_state import Cargo, Manifest, Role, describe
 from ._tensor import ShardedDTensor
 
 __all__ = ["Relayout"]
@@ -97,8 +98,8 @@ class Relayout:
                 root.complete_gradients()
             return describe(self._model, self._optimizers)
 
-    def connect(self) -> None:
-        """Open backends and plan layouts. Collective over the new mesh."""
+    def connect(self) -> bool:
+        """Open backends and plan layouts, on the new mesh. Returns whether this rank joins it."""
         opened = functools.cache(self._open)
         self._meshes = {
             unit: opened(unit.settings.backend, unit.settings.spread_optimizer)
@@ -116,8 +117,12 @@ class Relayout:
                     each.mesh = mesh
                 new = blank_group(candidates, loads.setdefault(mesh, []), unit.settings)
                 self._moves.append(_Move(unit, group, new))
+        self._joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
+        return self._joins
 
-    def allocate(self, manifest: Manifest, leads: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    def allocate(
+        self, manifest: Manifest, leads: bool, anyone_joins: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The source and the destination for `transfer`.
 
         `manifest` comes from the rank that `leads`, which also supplies what is not sharded to
@@ -132,10 +137,9 @@ class Relayout:
                     new.sharded = ShardedDTensor(local, new.sharding)
                     targets[self._name(old)] = new.sharded
                 move.new.master.pack()
-            joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
             device = self._units[0].mesh.device
             self._cargo = Cargo(self._model, self._optimizers, targets, device)
-            self._cargo.load(manifest, self.is_member, leads, joins)
+            self._cargo.load(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
         return self._cargo.source, self._cargo.destination
 
     def commit(self) -> None:
@@ -151,6 +155,7 @@ class Relayout:
                     new.sharded, new.name, new.was_meta = old.sharded, old.name, False
                 move.unit.groups.append(move.new)
             self._cargo.deliver()
+        note_relayout()
 
     def _name(self, parameter: ManagedParameter) -> str:
         if id(parameter.sharded) not in self._names:

@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
+from mfsdp_layout import Placement
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
-
-from mfsdp_layout import Placement
 
 from ._errors import LayoutError, by_rank
 from ._line import Line, line_of
@@ -46,11 +45,11 @@ def reshard(
     If it raises, it does so on every rank, and the model trains on as before.
     """
     line = line_of(group)
-    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else optimizer or []
 
     def check() -> "Relayout":
         from mfsdp_fsdp2.relayout import Relayout  # an extra of this package
 
+        optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or [])
         if not all(isinstance(each, Optimizer) for each in optimizers):
             raise ValueError(f"optimizer must be a torch optimizer, or several: {optimizer!r}.")
         return Relayout(model, optimizers, mesh, placement)
@@ -58,9 +57,10 @@ def reshard(
     move = line.vote("checking the request", _refusing(check))
     leader = _agree(line, move)
     manifest = _share(line, leader, line.vote("finishing the step", _refusing(move.finish_step)))
-    line.vote("connecting the new mesh", _refusing(move.connect))
+    _, joining = line.poll("connecting the new mesh", _refusing(lambda: (None, move.connect())))
     source, destination = line.vote(
-        "allocating the new shards", _refusing(lambda: move.allocate(manifest, line.rank == leader))
+        "allocating the new shards",
+        _refusing(lambda: move.allocate(manifest, line.rank == leader, any(joining))),
     )
     # It ends in the last vote: past it, nothing can fail.
     report = transfer(
@@ -82,7 +82,7 @@ def _refusing(action: Callable[[], T]) -> Callable[[], T]:
 
 def _agree(line: Line, move: "Relayout") -> int:
     """Refuse ranks that ask for different things. Returns the first that holds the model."""
-    facts = move.facts()
+    facts = line.vote("describing the request", _refusing(move.facts))
     digest = hashlib.sha256("\n".join(facts).encode()).hexdigest()
     _, answers = line.poll(
         "comparing requests", lambda: (None, [digest, move.mesh_ranks(), move.is_member])

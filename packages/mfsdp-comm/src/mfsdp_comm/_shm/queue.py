@@ -100,6 +100,10 @@ class Queue:
                 if not reached_soon(DONE, index + 1):
                     self._block(task, (DONE, index + 1))
                 task.lent = False
+            # A rank that is behind reads now what its peers have already offered. They then find
+            # their buffers returned, and can run ahead by a whole operation instead of in step.
+            while self._pending and self._advance() is None:
+                pass
         except BaseException as error:
             self._break(error)
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import weakref
 from collections import deque
 from typing import Any
@@ -55,6 +56,10 @@ class _Backward:
         for unit in self._prefetched:
             unit.release_if_idle()
         self._make_room(0)
+        for units in () if _creates_graph else self._roots.values():
+            for unit in filter(operator.attrgetter("is_held"), units):
+                unit.is_held = False
+                unit.release_if_idle()
         for root, units in self._roots.items():
             with spreading_faults(units[0]):
                 root.end_backward()
@@ -90,6 +95,7 @@ class _Backward:
         self.admit(unit)
         self._open.add(call)
         unit.users += 1
+        unit.hide()  # so that showing it again catches up with freezing since the forward
         if unit.settings.gather_in_backward:
             unit.start_gather()
         assert call.exit is not None
@@ -107,14 +113,12 @@ class _Backward:
         unit, settings = call.unit, call.unit.settings
         self._open.remove(call)
         unit.users -= 1
+        # The graph that create_graph=True builds reads the weights, and carries no hooks.
+        unit.is_held |= _creates_graph
         if not unit.users:
-            # The graph that create_graph=True builds reads the weights, and carries no hooks.
-            unit.stays = _creates_graph or not settings.reshard_after_backward
-            unit.requested = False
-            if unit.stays:
-                unit.hide()
-            else:
-                unit.release(reusable=not call.is_first)
+            unit.stays, unit.requested = not settings.reshard_after_backward, False
+            unit.hide()
+            unit.release_if_idle(reusable=not call.is_first)
         if not call.is_first or not (all_gradients := unit.gradients()):
             return
         unit.collect_gradients()
@@ -184,7 +188,7 @@ def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
 
 def recover_if_failed() -> None:
     global _current
-    if _current is not None and (_current.failed or compat.graph_task_id() == compat.NO_GRAPH_TASK):
+    if _current is not None and (_current.failed or not compat.in_backward()):
         failed, _current = _current, None
         failed.abandon()
 

@@ -24,8 +24,8 @@ from .unit import Unit, living
 class _Pass:
     """One outermost forward."""
 
-    def __init__(self, unit: Unit, task: int) -> None:
-        self.task = task
+    def __init__(self, unit: Unit, task: int, trains: bool) -> None:
+        self.task, self._trains = task, trains
         self.is_recomputation = task != compat.NO_GRAPH_TASK
         self.tape = Tape()
         self.caller = _calling_frame()
@@ -39,7 +39,7 @@ class _Pass:
     def admit(self, unit: Unit) -> None:
         root = root_of(unit)
         if root not in self._roots and not self.is_recomputation:
-            root.begin_forward()
+            root.begin_forward(self._trains)
             self._roots.add(root)
 
     def prefetch_after(self, unit: Unit) -> None:
@@ -99,7 +99,7 @@ def enter(unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Any]:
             _recover_if_interrupted(unit)
         backward.recover_if_failed()
         is_outermost = not _running or _running[-1].within.task != task
-        within = _Pass(unit, task) if is_outermost else _running[-1].within
+        within = _Pass(unit, task, grad_enabled) if is_outermost else _running[-1].within
         within.admit(unit)
         within.drop_wrong_guess(unit)
         unit.start_gather()
@@ -123,15 +123,16 @@ def leave(unit: Unit, output: Any) -> Any:
     running = _running.pop()
     within, call = running.within, running.call
     unit.users -= 1
-    if not within.is_recomputation and not unit.users:
-        trains = call is not None or unit.settings.reshard_after_forward is not None
-        unit.stays, unit.requested = trains and not unit.reshards_after_forward, False
     output = map_tensors(output, functools.partial(_finish_output, unit, call is not None))
-    if call is not None:
-        _hook_outputs(output, within.tape, call)
+    trains = call is not None and _hook_outputs(output, within.tape, call)
+    if not within.is_recomputation and not unit.users:
+        # A root stays gathered for its backward, or because the user said so.
+        is_wanted = trains or unit.requested or unit.settings.reshard_after_forward is not None
+        unit.stays = is_wanted and not unit.reshards_after_forward
+        unit.requested &= unit.stays
     with compat.Bookkeeping(), spreading_faults(unit):
         unit.release_if_idle()
-        if call is None and not unit.users:
+        if not trains and not unit.users:
             unit.hide()
         if not _running or _running[-1].within is not within:
             within.end()
@@ -160,14 +161,19 @@ def _finish_output(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tens
         return tensor.clone()
     # Backward must meet our hook before any other node of this call, such as an auxiliary loss
     # computed after the output. Autograd runs the newest node first, so add one if need be.
-    needs_gather = trains and tensor.requires_grad and unit.groups and unit.reshards_after_forward
-    if needs_gather and not compat.is_newest_node(tensor.grad_fn):
-        return tensor.view_as(tensor)
+    # A root's tape is played from its end anyway, and its weights are there.
+    matters = unit.groups and (unit.parent or unit.reshards_after_forward)
+    if trains and matters and tensor.requires_grad and not compat.is_newest_node(tensor.grad_fn):
+        view = tensor.view_as(tensor)
+        if type(tensor) is torch.Tensor:
+            vars(view).update(vars(tensor))
+        return view
     return tensor
 
 
-def _hook_outputs(output: Any, tape: Tape, call: Call) -> None:
-    nodes = []
+def _hook_outputs(output: Any, tape: Tape, call: Call) -> bool:
+    """Returns whether a gradient can pass through the call."""
+    nodes: list[Any] = []
     for tensor in all_tensors(output):
         # An in-place edit of a view takes the view's node out of the graph, but not its base's.
         base = compat.view_base(tensor)
@@ -177,6 +183,7 @@ def _hook_outputs(output: Any, tape: Tape, call: Call) -> None:
         hook = functools.partial(backward.reach, tape, tape.record_exit(call))
         for node in nodes:
             node.register_prehook(hook)
+    return call.exit is not None
 
 
 def _calling_frame() -> FrameType | None:
@@ -192,7 +199,7 @@ _WRAPPERS = ("mfsdp_fsdp2._engine", "torch._dynamo", "torch._compile")
 
 def _recover_if_interrupted(unit: Unit) -> None:
     """Tell a unit that calls itself from one whose forward was cut short, as by Ctrl-C."""
-    if compat.graph_task_id() != compat.NO_GRAPH_TASK or not _running:
+    if compat.in_backward() or not _running:
         return
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame is not _running[0].within.caller:

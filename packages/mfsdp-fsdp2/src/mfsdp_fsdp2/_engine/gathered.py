@@ -51,12 +51,25 @@ class GatheredParameter(nn.Parameter):
 
     _sharded: torch.Tensor
     _aliases: list[weakref.ref[torch.Tensor]]
+    _index: int
+    _untracked: dict[int, torch.Tensor]  # the group's `.data` tensors, by index
 
-    def detach(self) -> torch.Tensor:
-        alias = torch.Tensor.detach(self)
-        if not torch.compiler.is_compiling() and not compat.is_tracing():
+    def _guard(self, view: Any) -> Any:
+        """Remember a view, so that reading it after the release raises."""
+        if torch.compiler.is_compiling() or compat.is_tracing():
+            return view
+        if type(view) is torch.Tensor and compat.shares_storage(view, self):
             self._aliases[:] = [ref for ref in self._aliases if ref() is not None]
-            self._aliases.append(weakref.ref(alias))
+            self._aliases.append(weakref.ref(view))
+        return view
+
+    def _data(self) -> torch.Tensor:
+        """Like the real `.data` it hides edits from autograd, but we can count them."""
+        if torch.compiler.is_compiling() or compat.is_tracing():
+            return torch.Tensor.detach(self)
+        if self._index not in self._untracked:
+            self._untracked[self._index] = compat.raw_data.__get__(self)
+        alias: torch.Tensor = self._guard(self._untracked[self._index].detach())
         return alias
 
     def _overwrite(self, value: torch.Tensor) -> None:
@@ -65,24 +78,26 @@ class GatheredParameter(nn.Parameter):
                 f"A gathered parameter of shape {tuple(self.shape)} cannot take data of shape "
                 f"{tuple(value.shape)}. Resize it before fully_shard."
             )
-        self.detach().copy_(value)
+        self.data.copy_(value)
+
+    # A custom backward may add into `weight.grad` and return it, so it gets autograd's own.
 
     def _sharded_gradient(self) -> torch.Tensor | None:
-        # A custom backward may add into `weight.grad` and return it: it must get autograd's own.
-        if not compat.is_tracing() and compat.graph_task_id() != compat.NO_GRAPH_TASK:
-            return compat.raw_grad.__get__(self)  # type: ignore[no-any-return]
-        return None if compat.is_tracing() else self._sharded.grad
+        if compat.is_tracing():
+            return None
+        gradient: torch.Tensor | None
+        gradient = compat.raw_grad.__get__(self) if compat.in_backward() else self._sharded.grad
+        return gradient
 
     def _set_sharded_gradient(self, gradient: torch.Tensor | None) -> None:
-        if compat.graph_task_id() != compat.NO_GRAPH_TASK:
+        if compat.in_backward():
             compat.raw_grad.__set__(self, gradient)
         else:
             self._sharded.grad = gradient
 
-    # Unlike the real `.data`, this shares the version counter, so edits are noticed.
-    data = property(detach, _overwrite)  # type: ignore[assignment]
+    data = property(_data, _overwrite)
     # zero_grad() and clipping then work between forward and backward too.
-    grad = property(_sharded_gradient, _set_sharded_gradient)  # type: ignore[assignment]
+    grad = property(_sharded_gradient, _set_sharded_gradient)
 
     if not TYPE_CHECKING:
 
@@ -97,6 +112,14 @@ class GatheredParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+def _guarding(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self._guard(method(self, *args, **kwargs))
+
+
+for _name in ("detach", "__getitem__", "t", "view", "reshape", "flatten", "transpose", "narrow"):
+    setattr(GatheredParameter, _name, _guarding(getattr(torch.Tensor, _name)))
 
 
 class ReleasedParameter(_Released, GatheredParameter):
@@ -126,7 +149,9 @@ class GatheredWeights:
         self.pieces = carve(self._flat)
         self.tensors = tuple(map(self._stand_in, parameters, self.pieces))
         self._plain = [each for each in self.tensors if isinstance(each, GatheredParameter)]
-        for tensor in self.tensors:
+        self._untracked: dict[int, torch.Tensor] = {}
+        for index, tensor in enumerate(self.tensors):
+            vars(tensor).update(_index=index, _untracked=self._untracked)
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             vars(tensor)["_mfsdp_gathered"] = True
@@ -144,6 +169,11 @@ class GatheredWeights:
         compat.set_versions(self.tensors, self._versions)
         self._become(GatheredParameter, torch.Tensor)
 
+    def set_trainable(self, flags: list[bool]) -> None:
+        if flags != [tensor.requires_grad for tensor in self.tensors]:
+            for tensor, flag in zip(self.tensors, flags, strict=True):
+                tensor.requires_grad = flag
+
     def release(self) -> None:
         compat.set_versions(self.tensors, self._released_versions)
         compat.repoint_storage(self._storage, None)
@@ -152,9 +182,15 @@ class GatheredWeights:
     def take_edits(self) -> list[int]:
         """The indices of the parameters modified in place since the last call."""
         before, self._versions = self._versions, compat.versions(self.tensors)
-        if before == self._versions:
-            return []
-        return [index for index, version in enumerate(self._versions) if version != before[index]]
+        edited = {index for index, data in self._untracked.items() if compat.take_version(data)}
+        if before != self._versions:
+            edited.update(i for i, version in enumerate(self._versions) if version != before[i])
+        for index in edited:
+            tensor, piece = self.tensors[index], self.pieces[index]
+            # set_() has moved it, as cuDNN does with the weights of an RNN.
+            if isinstance(tensor, GatheredParameter) and not self.is_viewed_by(tensor):
+                compat.raw_data.__set__(tensor, piece.copy_(tensor))
+        return sorted(edited)
 
     def is_viewed_by(self, tensor: torch.Tensor) -> bool:
         return compat.shares_storage(tensor, self._flat)

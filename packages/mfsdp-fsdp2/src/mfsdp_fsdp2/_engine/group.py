@@ -13,9 +13,8 @@ from mfsdp_layout import GlobalLayout
 from .. import _torch_compat as compat
 from .gathered import GatheredWeights
 from .gradients import Gradients
-from .master import Master
+from .master import Master, Stamp
 from .mesh import DataParallel
-from .optimizer_guard import optimizer_steps
 from .parameter import ManagedParameter
 from .payload import PlainPayload, QuantizedPayload
 from .routes import routes_for
@@ -49,7 +48,7 @@ class Group:
         self._coarse: DBuffer | QuantizedDBuffer | None = None
         self._coarse_is_current = False
         self._content: Hashable = next(_serials)  # names the present values of the weights
-        self._stamp: object = None
+        self._stamp: Stamp | None = None
         self._trainable: list[bool] = []
 
     def prepare(self, label: str, pool: SlotPool, on_gradient: Callable[..., None]) -> None:
@@ -80,7 +79,7 @@ class Group:
         return coarse + (self._payload.cached_nbytes if self._payload else 0)
 
     def is_stale(self) -> bool:
-        return self._stamp != (optimizer_steps(), self.master.stamp())
+        return self._stamp != self.master.stamp()
 
     def forget_copies(self, stale: bool) -> None:
         """Called between passes, when the master may have changed. Free slots are not watched."""
@@ -137,11 +136,8 @@ class Group:
         """Register the gathered parameters on the modules."""
         assert self.weights is not None
         self.follow_trainability()
-        for parameter, tensor, trainable in zip(
-            self.parameters, self.weights.tensors, self._trainable, strict=True
-        ):
-            if tensor.requires_grad != trainable:
-                tensor.requires_grad = trainable
+        self.weights.set_trainable(self._trainable)
+        for parameter, tensor in zip(self.parameters, self.weights.tensors, strict=True):
             compat.share_gradient_hooks(parameter.sharded, tensor)
             for table, key in parameter.sites:
                 table[key] = tensor
@@ -256,7 +252,7 @@ class Group:
             levels = [full]
             for _ in range(self.mesh.depth):
                 levels.append(levels[-1].shard)
-            self._stamp = (optimizer_steps(), self.master.stamp())
+            self._stamp = self.master.stamp()
             self._payload.fill(levels.pop(), self._stamp)
         transition: Transition[Any] = Transition(full, [])
         for level in reversed(levels):

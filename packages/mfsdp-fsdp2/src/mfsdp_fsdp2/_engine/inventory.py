@@ -30,6 +30,7 @@ class Inventory:
     def __init__(self, top: Unit) -> None:
         self.units: list[Unit] = []
         self.buffers: list[tuple[str, torch.Tensor]] = []
+        self.persistent: set[str] = set()
         self._modules: list[weakref.ref[nn.Module]] = []
         self._sites: list[tuple[str, Site, Unit]] = []
         self._visited: set[nn.Module] = set()
@@ -69,7 +70,10 @@ class Inventory:
         table = compat.parameter_table(module)
         self._modules.append(weakref.ref(module))
         self._sites += [(prefix + key, Site(table, key), unit) for key in table]
-        self.buffers += module.named_buffers(prefix.removesuffix("."), recurse=False)
+        for key, buffer in module.named_buffers(recurse=False):
+            self.buffers.append((prefix + key, buffer))
+            if compat.is_persistent(module, key):
+                self.persistent.add(prefix + key)
         for name, child in module.named_children():
             self._visit(child, f"{prefix}{name}.", unit)
 
@@ -137,7 +141,7 @@ def describe(inventory: Inventory) -> Facts:
 
 def split_by_dtype(groups: list[Group]) -> list[Group]:
     """After `.to()` on part of a group. Rows keep their owners, so optimizer state stays valid."""
-    result = []
+    result: list[Group] = []
     for group in groups:
         by_dtype: dict[torch.dtype, list[ManagedParameter]] = {}
         for each in group.parameters:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from mfsdp_comm import DBuffer
@@ -10,6 +12,7 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
 from .mesh import DataParallel
+from .optimizer_guard import optimizer_steps
 from .parameter import ManagedParameter
 from .settings import Settings
 
@@ -38,6 +41,14 @@ class Shard:
         self.matches_layout = not any(each.dim for each in parameters)
 
 
+class Stamp(NamedTuple):
+    """Changes whenever an optimizer steps, or a parameter is modified, rebound or handed out."""
+
+    steps: int
+    counters: tuple[int, ...]
+    addresses: list[int] | None  # None while the parameters are the shard's own views
+
+
 class Master:
     """Keeps a group's sharded parameters in one Shard, and copes when the user rebinds them."""
 
@@ -51,13 +62,13 @@ class Master:
         self._layout, self._parameters = layout, parameters
         self._mesh, self._settings = mesh, settings
         self.shard: Shard | None = None
-        self._addresses: list[int] = []
 
     def pack(self) -> None:
-        """Move the parameters into one buffer, unless they are there or not all are real yet."""
+        """Move the parameters into one buffer, unless they are there, or on another device."""
         sharded = [each.sharded for each in self._parameters]
         dtypes = {tensor.dtype for tensor in sharded}
-        if not self._mesh.axes or any(tensor.is_meta for tensor in sharded) or len(dtypes) > 1:
+        home = self._settings.home(self._mesh.device).type
+        if not self._mesh.axes or len(dtypes) > 1 or any(t.device.type != home for t in sharded):
             self.shard = None
         elif self.shard is None or not self._is_packed() or self.shard.flat.dtype not in dtypes:
             # Always new memory: the user may hold an alias of the old values.
@@ -66,23 +77,33 @@ class Master:
             for tensor, local in zip(sharded, shard.locals, strict=True):
                 tensor._local_tensor = local
             self.shard = shard
-            self._addresses = [local.data_ptr() for local in shard.locals]
+        else:
+            for tensor, local in zip(sharded, self.shard.locals, strict=True):
+                tensor._local_tensor = local
 
-    def copy_into(self, target: DBuffer) -> None:
-        if self.shard is not None and self.shard.matches_layout and self._is_packed():
+    def copy_into(self, target: DBuffer, stamp: Stamp) -> None:
+        if self.shard is not None and self.shard.matches_layout and stamp.addresses is None:
             target.copy_(self.shard.buffer)
             return
         for parameter, local in zip(self._parameters, self._locals(), strict=True):
             parameter.local_rows(target).copy_(local, non_blocking=True)
 
-    def stamp(self) -> tuple[object, ...]:
-        """Changes whenever PyTorch sees a parameter modified or rebound."""
+    def stamp(self) -> Stamp:
         locals_ = self._locals()
-        return compat.versions(locals_), [local.data_ptr() for local in locals_]
+        # Views of one buffer share its counters.
+        packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
+        watched = locals_[:1] if packed else locals_
+        counters = (*compat.versions(watched), *map(compat.handouts, watched))
+        return Stamp(optimizer_steps(), counters, None if packed else _addresses(locals_))
 
     def _locals(self) -> list[torch.Tensor]:
         return [each.sharded._local_tensor for each in self._parameters]
 
     def _is_packed(self) -> bool:
-        addresses = [each.sharded._local_tensor.data_ptr() for each in self._parameters]
-        return addresses == self._addresses
+        return self.shard is not None and _addresses(self._locals()) == _addresses(
+            self.shard.locals
+        )
+
+
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 if TYPE_CHECKING:
     from .inventory import Inventory
+    from .mesh import DataParallel
 
 UNSET = "_mfsdp_unset"
 _PATTERN = 0x7B  # for dtypes without NaN
@@ -51,8 +52,15 @@ def check_materialized(inventory: Inventory) -> None:
     for unit in inventory.units:
         for parameter in unit.parameters():
             parameter.was_meta = False
-    for _, buffer in inventory.buffers:
-        vars(buffer).pop(UNSET, None)
+
+
+def share_new_buffers(inventory: Inventory, mesh: DataParallel) -> None:
+    """Persistent buffers that were on the meta device take the first rank's values. Collective."""
+    buffers = dict(inventory.buffers)
+    mine = [name for name, buffer in buffers.items() if vars(buffer).pop(UNSET, False)]
+    answers = mesh.exchange(sorted(inventory.persistent.intersection(mine)), "set-up of the model")
+    for name in sorted(set.intersection(*(set(names) for names, _ in answers))):
+        mesh.share_buffer(buffers[name])
 
 
 def _check(kind: str, name: str, tensor: torch.Tensor, was_meta: bool) -> None:

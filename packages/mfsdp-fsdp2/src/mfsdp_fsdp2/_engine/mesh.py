@@ -14,7 +14,7 @@ from mfsdp_comm import Backend, State, shared_backend
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .. import _torch_compat as compat
-from .._tensor import broadcast_first
+from .._tensor import as_bytes, broadcast_first
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,16 @@ class DataParallel:
         """Overwrite `tensor` with the first rank's values, along the axes from `first_axis`."""
         for axis in self.axes[first_axis:]:
             broadcast_first(tensor, axis.group, self.device.type)
+
+    def share_buffer(self, buffer: torch.Tensor) -> None:
+        """Like `take_first_rank`, for a tensor that may be expanded, and is usually equal."""
+        if type(buffer) is not torch.Tensor or buffer.layout is not torch.strided:
+            return
+        ours = buffer.clone(memory_format=torch.contiguous_format)
+        theirs = ours.clone()
+        self.take_first_rank(theirs)
+        if not torch.equal(as_bytes(ours), as_bytes(theirs)):
+            buffer.data = theirs
 
     def subgroup(self, size: int) -> Backend:
         """A backend for each run of `size` neighbours on the shard axis. Collective."""

@@ -13,11 +13,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from .. import _torch_compat as compat
 from .._tensor import ShardedDTensor, shard_like
 
 REPLACED = "_mfsdp_replaced"
 
-_steps = 0
+# Units whose modules show gathered copies, as they still do after a forward with no backward.
+lingering: weakref.WeakSet[Any] = weakref.WeakSet()
+
+_steps = _relayouts = 0
 _aligned_states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
 
 
@@ -30,6 +34,11 @@ def watch_optimizers() -> None:
 def optimizer_steps() -> int:
     """Kernels that write through raw pointers move no version counter, but this moves."""
     return _steps
+
+
+def note_relayout() -> None:
+    global _relayouts
+    _relayouts += 1
 
 
 def mark_replaced(parameter: torch.Tensor, name: str) -> None:
@@ -52,9 +61,21 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     "This optimizer was built while parameters were gathered, and holds temporary "
                     "copies. Build it before the first forward, or after model.reshard()."
                 )
-    if _aligned_states.get(optimizer) is not optimizer.state:  # loading replaces the dictionary
+    if lingering:
+        _hide_copies(optimizer)
+    state, layouts = _aligned_states.get(optimizer, (None, None))
+    if state is not optimizer.state or layouts != _relayouts:  # loading replaces the dictionary
         _align_state(optimizer)
-        _aligned_states[optimizer] = optimizer.state
+        _aligned_states[optimizer] = (optimizer.state, _relayouts)
+
+
+def _hide_copies(optimizer: Optimizer) -> None:
+    """They are about to go stale, and an edit of one would then undo the step."""
+    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    for unit in list(lingering):
+        if not unit.users and any(id(each.sharded) in stepped for each in unit.parameters()):
+            with compat.Bookkeeping():
+                unit.hide()
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -67,6 +88,11 @@ def _align_state(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, ShardedDTensor) and parameter.ndim and isinstance(state, dict):
             for key, value in state.items():
+                if isinstance(value, ShardedDTensor) and value.device_mesh != parameter.device_mesh:
+                    raise RuntimeError(
+                        f"This optimizer's {key!r} is on another mesh than its parameter. Pass "
+                        "every optimizer to reshard, or build a new one."
+                    )
                 is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
                 if is_like and getattr(value, "_sharding", None) != parameter._sharding:
                     state[key] = shard_like(value, parameter._sharding)

@@ -97,6 +97,7 @@ class ManagedParameter:
     def gather_piece(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """The piece of the master, or of a tensor like it, in memory of its own. Collective."""
         local = shard_like(self.sharded if tensor is None else tensor, self.sharding)._local_tensor
+        local = local if local.is_meta else local.to(self.sharding.mesh.device_type)  # if offloaded
         return self.sharding.gather(local, keep_cuts=sum(cut.stock for cut in self.sharding.cuts))
 
     def unsharded(self, piece: torch.Tensor) -> torch.Tensor:
@@ -105,11 +106,9 @@ class ManagedParameter:
             return piece
         mesh, placements, _ = self.model_parallel
         shape, stride = self.sharding.shape, self.sharding.stride
-        return DTensor(
-            piece,
-            compat.make_spec(mesh, placements, shape, stride, piece.dtype),
-            requires_grad=False,
-        )
+        spec = compat.make_spec(mesh, placements, shape, stride, piece.dtype)
+        stock: DTensor = DTensor(piece, spec, requires_grad=False)
+        return stock
 
     def piece_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         """This rank's addend of the piece's gradient, as a dense plain tensor."""

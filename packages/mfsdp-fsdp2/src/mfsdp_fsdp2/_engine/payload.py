@@ -9,7 +9,7 @@ import torch
 from mfsdp_comm import Axis, DBuffer, QuantizedDBuffer, State
 from mfsdp_layout import GlobalLayout
 
-from .master import Master
+from .master import Master, Stamp
 from .parameter import ManagedParameter
 from .quantize import Quantize
 
@@ -46,9 +46,9 @@ class PlainPayload:
         flat = memory[: self.nbytes].view(self._dtype)
         return DBuffer(self._layout, axes, [State.REPLICATED] * len(axes), flat)
 
-    def fill(self, shard: Any, stamp: object) -> None:
+    def fill(self, shard: Any, stamp: Stamp) -> None:
         """Put this rank's master, whose values `stamp` names, into its part of the buffer."""
-        self._master.copy_into(shard)
+        self._master.copy_into(shard, stamp)
 
     def unpack(self, buffer: Any, memory: torch.Tensor) -> None:
         for each in self._copies:
@@ -90,14 +90,14 @@ class QuantizedPayload(PlainPayload):
     ) -> None:
         self._format, self._hook = quantize.format, quantize.hook
         self._cached: QuantizedDBuffer | None = None
-        self._cached_stamp: object = None
+        self._cached_stamp: Stamp | None = None
         super().__init__(layout, parameters, master, dtype)
 
     def buffer(self, memory: torch.Tensor, axes: Sequence[Axis]) -> QuantizedDBuffer:
         states = [State.REPLICATED] * len(axes)
         return QuantizedDBuffer.in_storage(self._format, self._layout, axes, states, memory)
 
-    def fill(self, shard: QuantizedDBuffer, stamp: object) -> None:
+    def fill(self, shard: QuantizedDBuffer, stamp: Stamp) -> None:
         if self._cached is None:
             self._cached = shard.clone()
             self.cached_nbytes = shard.nbytes

@@ -14,7 +14,7 @@ from .faults import agree, first_difference, raise_together, spreading_faults
 from .gradients import Gradients
 from .group import Group
 from .inventory import Inventory, describe, split_by_dtype
-from .materialization import check_materialized
+from .materialization import check_materialized, share_new_buffers
 from .mesh import DataParallel
 from .slot_plan import plan_slots
 from .slots import SlotPool, shared_pool
@@ -31,6 +31,7 @@ class Root:
         self._inventory: Inventory | None = None
         self.pools: dict[Any, SlotPool] = {}
         self._suffix: str | None = None
+        self._is_evaluating = False
         self.post_optimizer_event: Any = None
 
     def units(self) -> list[Unit]:
@@ -39,7 +40,7 @@ class Root:
     def groups(self) -> list[Group]:
         return [group for unit in self.units() for group in unit.groups]
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, trains: bool, votes: bool = False) -> None:
         """Catch up with whatever the user did to the model since the last pass."""
         units = self.units()
         if any(unit.users for unit in units):
@@ -52,13 +53,17 @@ class Root:
             unit.hide()
         if self._inventory is None or self._inventory.is_outdated():
             self._prepare()
-        self._forget_stale_weights()
+        # Ranks may run different numbers of evaluations on weights that stay gathered.
+        self._forget_stale_weights(votes or trains or not self._is_evaluating)
+        self._is_evaluating = not trains
         for unit, requested in shown:
             if requested or unit.is_gathered:
                 unit.show()
                 unit.stays, unit.requested = True, requested
 
     def begin_backward(self) -> None:
+        if self._suffix is None:
+            raise RuntimeError("The model was resharded after this forward. Run the forward again.")
         for gradients in _gradients_of(self.groups()):
             gradients.begin_backward()
 
@@ -105,6 +110,7 @@ class Root:
         cure = "Build, shard and convert the model in the same way on every rank."
         agree(top.mesh, describe(inventory), "set-up of the model", cure)
         self._units = list(map(weakref.ref, inventory.units))
+        share_new_buffers(inventory, top.mesh)
         for unit in inventory.units:
             unit.release()
             unit.groups = split_by_dtype(unit.groups)
@@ -131,13 +137,14 @@ class Root:
             label = f"{unit.name}{part}{self._suffix}"
             group.prepare(label, self.pools[group.mesh.backend], on_gradient)
 
-    def _forget_stale_weights(self) -> None:
-        """Only the rank that holds an edited row can tell, so ranks vote."""
+    def _forget_stale_weights(self, votes: bool) -> None:
+        """A rank can edit its own rows without the others knowing, so ranks vote."""
         all_groups = self.groups()
         stale: set[Group] = set()
         for mesh, groups in _by_mesh(group for group in all_groups if group.holds_copy).items():
             mine = [index for index, group in enumerate(groups) if group.is_stale()]
-            for indices, _ in mesh.exchange(mine, f"start of forward{self._suffix}"):
+            tag = f"start of forward{self._suffix}"
+            for indices, _ in mesh.exchange(mine, tag) if votes else [(mine, [])]:
                 stale.update(groups[index] for index in indices)
         for group in all_groups:
             group.forget_copies(group in stale)

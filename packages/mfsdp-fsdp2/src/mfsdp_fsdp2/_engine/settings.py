@@ -24,6 +24,8 @@ class Settings:
     spread_optimizer: bool
     nearby_size: int | None  # an integer reshard_after_forward
     quantize: Quantize | None
+    max_lanes: int
+    owner_cost: Callable[[str, tuple[int, ...]], float] | None
     all_reduce_gradients: bool = True
     gather_in_backward: bool = True
     divide_factor: float | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from .parameter import ManagedParameter, ModelParallel, as_parameter
 from .settings import Settings
 from .survey import Candidate
 
+_NOTABLE_PADDING = 2**24  # elements
+
 # What each rank of a mesh owns of whole tensors so far, so that owners rotate between groups.
-_loads: dict[tuple[tuple[int, ...], ...], list[float]] = {}
+_loads: dict[tuple[Any, ...], list[float]] = {}
 
 
 def shard_candidates(
@@ -30,7 +33,7 @@ def shard_candidates(
         alike.setdefault(kind, []).append(each)
     groups = []
     for members in alike.values():
-        group = blank_group(members, _shared_loads(members), settings)
+        group = blank_group(members, _shared_loads(members, settings), settings)
         for candidate, parameter in zip(members, group.parameters, strict=True):
             if candidate.name in real:
                 _take_values(parameter, candidate, settings)
@@ -50,29 +53,40 @@ def blank_group(members: list[Candidate], loads: list[float], settings: Settings
     mesh = members[0].mesh
     shapes = {each.name: each.rows_first_shape for each in members}
     placements = {each.name: each.placement for each in members}
-    layout = plan(
-        shapes,
-        mesh.count(mesh.cut_dims),
-        placements,
-        loads=loads if loads and _has_owners(members) else None,
-    )
+    ranks, cost = mesh.count(mesh.cut_dims), settings.owner_cost
     if _has_owners(members):
-        loads[:] = map(
-            sum, zip(loads or [0] * layout.world_size, layout.owner_loads(), strict=True)
-        )
+        before = loads or [0] * ranks
+        layout = plan(shapes, ranks, placements, settings.max_lanes, cost=cost, loads=before)
+        loads[:] = [old + new for old, new in zip(before, layout.owner_loads(cost), strict=True)]
+    else:
+        layout = plan(shapes, ranks, placements, settings.max_lanes)
+    _warn_of_padding(layout, members)
     parameters = [_blank_parameter(each, layout) for each in members]
     return Group(parameters, layout, mesh, settings, members[0].is_quantized)
+
+
+def _warn_of_padding(layout: GlobalLayout, members: list[Candidate]) -> None:
+    held, sent = sum(each.piece.numel() for each in members), sum(x.numel for x in layout.lanes)
+    if sent > max(2 * held, held + _NOTABLE_PADDING):
+        warnings.warn(
+            f"On {layout.world_size} ranks, the group of {members[0].name!r} is padded to "
+            f"{sent / held:.1f} times its size. Shard over fewer ranks (HSDP), use smaller blocks, "
+            "or put more parameters in the unit; `mfsdp-layout plan` compares the choices.",
+            stacklevel=5,
+        )
 
 
 def _has_owners(members: list[Candidate]) -> bool:
     return any(isinstance(each.placement, TensorAtomic) for each in members)
 
 
-def _shared_loads(members: list[Candidate]) -> list[float]:
+def _shared_loads(members: list[Candidate], settings: Settings) -> list[float]:
     mesh = members[0].mesh
     if not _has_owners(members) or not mesh.axes:
         return []
-    key = tuple(axis.global_ranks for axis in mesh.axes[: mesh.depth])
+    # Costs in different units cannot be added up.
+    unit = getattr(settings.owner_cost, "__qualname__", None)
+    key = (unit, *(axis.global_ranks for axis in mesh.axes[: mesh.depth]))
     # The first rank's count stands: others may have sharded more models on these ranks.
     _loads[key] = mesh.exchange(_loads.get(key, []), "fully_shard")[0][0]
     return _loads[key]
@@ -105,7 +119,8 @@ def _sharding_for(
     candidate: Candidate, layout: GlobalLayout
 ) -> tuple[Sharding, ModelParallel | None]:
     tensor, mesh = candidate.tensor, candidate.mesh
-    device_mesh, cuts, model_parallel = mesh.mesh, [], None
+    device_mesh, model_parallel = mesh.mesh, None
+    cuts: list[Cut] = []
     if isinstance(tensor, DTensor):
         reduced = mesh.all_dims if mesh.holds_parameters else ()
         model_parallel = ModelParallel(tensor.device_mesh, tensor.placements, reduced)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from mfsdp_layout import Placement, RowAtomic
+from mfsdp_layout import Placement, RowAtomic, TensorAtomic
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -34,6 +34,8 @@ class Candidate:
     dim: int = 0
     placement: Placement = field(default_factory=RowAtomic)
     is_quantized: bool = False
+    is_norm_or_bias: bool = False
+    cost: float | None = None  # to its owner, if the user gave a function
 
     def place(self, wanted: Placement | None, settings: Settings) -> None:
         if self.is_quantized and settings.quantize is not None:
@@ -84,6 +86,7 @@ class Survey:
                 _check_shardable(prefix + key, tensor)
                 candidate = self._found.setdefault(id(tensor), Candidate(prefix + key, tensor))
                 candidate.sites.append(Site(table, key))
+                candidate.is_norm_or_bias |= "Norm" in type(module).__name__ or key.endswith("bias")
         self.buffers += [(prefix + key, module, key) for key, _ in module.named_buffers("", False)]
         for name, submodule in module.named_children():
             self._visit(submodule, f"{prefix}{name}.")
@@ -106,10 +109,17 @@ class Survey:
                     f"shard_placement_fn chose dimension {dim} for {each.name!r}, whose shape is "
                     f"{tuple(each.tensor.shape)}."
                 )
-            each.dim, each.is_quantized = dim % ndim, each.name in quantized
+            each.dim, each.is_quantized = (
+                dim % ndim,
+                each.name in quantized and not each.is_norm_or_bias,
+            )
             _check_model_parallel(each)
             settings.check_mesh(each.mesh.count(each.mesh.shard_dims))
             each.place(by_name.get(each.name), settings)
+            if settings.owner_cost is not None and isinstance(each.placement, TensorAtomic):
+                each.cost = settings.owner_cost(each.name, each.rows_first_shape)
+        if settings.owner_cost and self.candidates and all(c.cost is None for c in self.candidates):
+            raise ValueError("owner_cost needs placement=TensorAtomic() for some parameter.")
 
     def facts(self) -> Facts:
         facts = []
@@ -120,7 +130,7 @@ class Survey:
                 (subject, f"shape {tuple(tensor.shape)}"),
                 (subject, str(tensor.dtype)),
                 (subject, f"requires_grad={tensor.requires_grad}"),
-                (subject, f"{each.placement} on dimension {each.dim}"),
+                (subject, f"{each.placement} on dimension {each.dim}, cost {each.cost}"),
                 (subject, f"quantized={each.is_quantized}"),
                 (subject, f"placements {getattr(tensor, 'placements', None)}"),
             ]
@@ -149,8 +159,8 @@ class Survey:
                 setattr(module, key, buffer := torch.empty_like(buffer, device=mesh.device))
             elif not buffer.is_meta and buffer.device != mesh.device:
                 buffer.data = buffer.to(mesh.device)
-            if name in real and not isinstance(buffer, DTensor):
-                mesh.take_first_rank(buffer)
+            if name in real:
+                mesh.share_buffer(buffer)
 
     def _persistent_buffers(self) -> list[tuple[str, torch.Tensor]]:
         return [

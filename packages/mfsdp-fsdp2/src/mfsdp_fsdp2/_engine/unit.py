@@ -12,6 +12,7 @@ from torch import nn
 from .gradients import Gradients
 from .group import Group
 from .mesh import DataParallel
+from .optimizer_guard import lingering
 from .parameter import ManagedParameter, Site
 from .settings import Settings
 
@@ -44,6 +45,7 @@ class Unit:
         self.users = 0  # the calls that are running, in forward or backward
         self.stays = False  # gathered even without users
         self.requested = False  # gathered by the user's unshard()
+        self.is_held = False  # gathered for the backward of a backward
         self.is_shown = False  # the modules hold the gathered parameters
         self.is_suspended = False  # the modules hold full_parameters()'s copies
         self.has_new_gradients = False
@@ -100,10 +102,12 @@ class Unit:
                 group.finish_gather()
                 group.show()
             self.is_shown = True
+            lingering.add(self)
 
     def hide(self) -> None:
         if self.is_shown:
             self.is_shown = False
+            lingering.discard(self)
             for group in self.groups:
                 group.hide()
             for group in self.groups:
@@ -111,13 +115,13 @@ class Unit:
 
     def release(self, reusable: bool = False) -> None:
         self.hide()
-        self.stays = self.requested = False
+        self.stays = self.requested = self.is_held = False
         for group in self.groups:
             group.release(reusable)
 
-    def release_if_idle(self) -> None:
-        if not self.users and not self.stays:
-            self.release(reusable=True)
+    def release_if_idle(self, reusable: bool = True) -> None:
+        if not (self.users or self.stays or self.is_held):
+            self.release(reusable)
 
     def collect_gradients(self, keep: bool = True) -> None:
         if self.has_new_gradients:

@@ -1,12 +1,13 @@
 """Sharded tensors: DTensors with uneven rows that behave as the whole tensor would."""
 
-from .sharding import Cut, Sharding, broadcast_first, stock_cut
+from .sharding import Cut, Sharding, as_bytes, broadcast_first, stock_cut
 from .tensor import ShardedDTensor, shard_like, sharding_of, user_attributes
 
 __all__ = [
     "Cut",
     "ShardedDTensor",
     "Sharding",
+    "as_bytes",
     "broadcast_first",
     "shard_like",
     "sharding_of",

@@ -20,7 +20,8 @@ def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     tensors = list(tensors_in(args, kwargs))
     targets = [value for key, value in arguments if key in written]
     sharding = _common_sharding(tensors, targets)
-    if sharding is None:
+    # Combined with a rank's own value, a scalar must give each rank its own result.
+    if sharding is None or (not sharding.shape and not targets and len(tensors) > 1):
         return gathering.gather(op, args, kwargs)
     operands = Operands()
     plain = [

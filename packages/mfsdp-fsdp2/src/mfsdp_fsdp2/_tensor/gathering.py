@@ -86,9 +86,7 @@ def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], resu
     # A penalty on the weights may be added to a loss: its gradient is the same on every rank.
     adds = op.overloadpacket.__name__ in ("add", "add_", "sub", "sub_", "stack")
     for tensor in tensors:
-        if not isinstance(tensor, ShardedDTensor) and (
-            tensor.ndim or (tensor.requires_grad and not adds)
-        ):
+        if not isinstance(tensor, ShardedDTensor) and (tensor.ndim or not adds):
             raise RuntimeError(
                 f"{op} mixes a sharded parameter (shape {tuple(trainable[0].shape)}) with this "
                 "rank's own data outside the forward of the module that gathers it, so its "

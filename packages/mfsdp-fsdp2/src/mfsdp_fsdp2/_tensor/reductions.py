@@ -13,7 +13,17 @@ from .operands import Operands
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
 
-WHOLE_TENSOR = ("sum", "mean", "linalg_vector_norm", "max", "min", "amax", "amin", "any", "all")
+WHOLE_TENSOR: tuple[str, ...] = (
+    "sum",
+    "mean",
+    "linalg_vector_norm",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "any",
+    "all",
+)
 _ARGUMENTS = {"self", "ord", "dim", "keepdim", "dtype"}
 
 

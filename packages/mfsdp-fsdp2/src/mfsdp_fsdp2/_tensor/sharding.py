@@ -242,7 +242,7 @@ def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type:
         return
     staged = tensor.to(device_type).contiguous()
     dist.broadcast(as_bytes(staged), group=group, group_src=0)
-    if staged is not tensor:
+    if staged is not tensor and group.rank():
         tensor.copy_(staged)
 
 

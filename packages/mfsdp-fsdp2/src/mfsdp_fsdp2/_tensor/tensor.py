@@ -56,7 +56,7 @@ class ShardedDTensor(DTensor):
 
     def _become(self, other: ShardedDTensor) -> None:
         """Take on another tensor's rows and memory, while staying the same object."""
-        compat.raw_data.__set__(self, other)
+        compat.take_metadata(self, other)
         self._local_tensor, self._spec = other._local_tensor, other._spec
         self._sharding = other._sharding
 
@@ -96,13 +96,17 @@ class ShardedDTensor(DTensor):
                 "to_local() of an mfsdp tensor cannot take other grad_placements. "
                 "Use full_tensor(grad_placements=...)."
             )
+        # The caller may write to it in ways that move no version counter.
+        compat.note_handout(self._local_tensor)
         if self.requires_grad and torch.is_grad_enabled():
-            local: torch.Tensor = _ToLocal.apply(self)
+            local: torch.Tensor = _ToLocal.apply(self)  # type: ignore[no-untyped-call]
+            compat.honor_dispatch_in_backward(local)
             return local
         return self._local_tensor
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
-        whole: torch.Tensor = _ToWhole.apply(self, grad_placements or ())
+        whole: torch.Tensor = _ToWhole.apply(self, grad_placements or ())  # type: ignore[no-untyped-call]
+        compat.honor_dispatch_in_backward(whole)
         return whole
 
     def redistribute(
@@ -133,7 +137,7 @@ class ShardedDTensor(DTensor):
 
     # Tensor methods that bypass dispatch
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         alias: torch.Tensor = compat.raw_data.__get__(self)
         return alias
@@ -147,8 +151,20 @@ class ShardedDTensor(DTensor):
             )
         self._become(shard_like(value, self._sharding))
 
+    def __add__(self, other: Any) -> torch.Tensor:
+        return torch.Tensor.__add__(self._joining(other), other)
+
+    def __radd__(self, other: Any) -> torch.Tensor:
+        return torch.Tensor.__radd__(self._joining(other), other)
+
+    def _joining(self, other: Any) -> torch.Tensor:
+        """A penalty that joins a rank's own loss may be weighted differently on each rank."""
+        if type(other) is torch.Tensor and self.requires_grad and self.ndim == other.ndim == 0:
+            return self.full_tensor(grad_placements=[Partial("avg")] * self.device_mesh.ndim)
+        return self
+
     def tolist(self) -> Any:
-        return self.detach().full_tensor().tolist()
+        return Operands().whole(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         if self._sharding.cuts or self._lazy_view is not None:
@@ -264,7 +280,7 @@ class _ToLocal(torch.autograd.Function):
         return tensor._local_tensor.view_as(tensor._local_tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
         return ShardedDTensor(gradient.contiguous(), ctx.sharding)
 
 
@@ -277,7 +293,7 @@ class _ToWhole(torch.autograd.Function):
         return Operands().whole(tensor).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[ShardedDTensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[ShardedDTensor, None]:
         mesh = ctx.sharding.mesh
         for mesh_dim, placement in enumerate(ctx.grad_placements):
             if isinstance(placement, Partial):

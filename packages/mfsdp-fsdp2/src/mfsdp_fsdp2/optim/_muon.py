@@ -72,6 +72,8 @@ class Muon(torch.optim.Muon):
         known: dict[tuple[Any, ...], Team] = vars(self).get("_teams", {})
         self._teams: dict[tuple[Any, ...], Team] = {}
         for mesh, (shardings, steps) in meshes.items():
+            if not shardings[0].is_member:  # this rank has left the mesh, and holds nothing
+                continue
             key = (mesh.get_group(0), *shardings)
             team = self._teams[key] = known.get(key) or Team(shardings)
             team.run(steps)

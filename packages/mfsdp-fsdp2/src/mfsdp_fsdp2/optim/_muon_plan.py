@@ -40,6 +40,11 @@ def cost(shape: Sequence[int]) -> int:
     return short * short * (2 * long + short)
 
 
+def muon_cost(name: str, shape: Sequence[int]) -> int:
+    """An `owner_cost` for `fully_shard`: the work of orthogonalizing, or else the size."""
+    return cost(shape) if len(shape) == 2 else math.prod(shape)
+
+
 def plan_buckets(matrices: Mapping[int, Matrix], ranks: int) -> list[dict[int, int]]:
     """Each bucket's matrices, by their keys, with their owners."""
     loads = [0] * ranks

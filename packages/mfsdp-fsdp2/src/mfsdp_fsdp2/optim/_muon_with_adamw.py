@@ -142,6 +142,9 @@ def _find_head(model: nn.Module) -> nn.Module:
         return declared
     linears = [each for each in model.modules() if isinstance(each, nn.Linear)]
     stacks = [each for each in model.modules() if isinstance(each, (nn.ModuleList, nn.ModuleDict))]
+    stacks += [
+        each for each in model.modules() if isinstance(each, nn.Sequential) and each is not model
+    ]
     if not linears or any(linears[-1] in stack.modules() for stack in stacks):
         raise ValueError(
             f"Cannot tell which module is the head of this {type(model).__name__}: it does not "
