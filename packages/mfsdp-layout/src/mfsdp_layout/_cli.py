@@ -62,6 +62,8 @@ def plan(model: Path, svg: Path | None, as_json: bool, **options: Any) -> None:
     report = {"model": str(model), **dict(sorted(options.items())), "notes": notes}
     report |= build_report(estimate, setup, device_bytes)
     examples = {unit: estimate.layouts[unit] for unit in (g["units"][0] for g in report["groups"])}
+    if svg and svg.exists() and svg.samefile(model):
+        raise click.ClickException(f"--svg would overwrite {model}. Name another file.")
     if svg:
         svg.write_text(draw_svg(examples), encoding="utf-8")
     if as_json:
