@@ -62,8 +62,8 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options:
     whole: dict[int, torch.Tensor] = {}  # Tied weights must stay one tensor, to be stored once.
     for name, value in _worth_saving(model).items():
         if isinstance(value, DTensor) and id(value) not in whole:
-            gathered = value.detach().to(value.device_mesh.device_type).full_tensor()
-            whole[id(value)] = gathered.to("cpu" if writes else "meta", copy=True)
+            on_device: Any = value.detach().to(value.device_mesh.device_type)
+            whole[id(value)] = on_device.full_tensor().to("cpu" if writes else "meta", copy=True)
         state[name] = whole.get(id(value), value)
     with together(f"Saving to {folder}"):
         if writes:

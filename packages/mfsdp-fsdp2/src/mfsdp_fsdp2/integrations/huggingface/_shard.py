@@ -53,12 +53,14 @@ def shard_model(
         _compute_buffers(model)
     _share_computed_buffers(model, mesh)
     if engine == "mfsdp":
-        for unit in [*_blocks(model), model]:
-            fully_shard(unit, mesh=mesh, backend=backend, **options)
+        for block in _blocks(model):
+            fully_shard(block, mesh=mesh, backend=backend, **options)
+        fully_shard(model, mesh=mesh, backend=backend, **options)
     else:
         _shard_with_torch(model, mesh, options)
         attach(model, backend)
-    model.__class__ = _adapted_class(type(model), hasattr(model, "generate"))
+    sharded: Any = type(model)
+    model.__class__ = _adapted_class(sharded, hasattr(model, "generate"))
     return model
 
 
