@@ -24,7 +24,8 @@ nox.options.default_venv_backend = "none"
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
-    prepare(session, "pytest", "pytest-timeout", "hypothesis", "transformers", "peft", "accelerate")
+    libraries = ["transformers", "peft", "accelerate", "torchao"]
+    prepare(session, "pytest", "pytest-timeout", "hypothesis", *libraries)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
     session.run(BIN / "pytest", *session.posargs)
 
@@ -41,6 +42,48 @@ def torchrec(session: nox.Session) -> None:
         session.run(BIN / "mfsdp-reshard", *session.posargs)
     else:
         session.run(BIN / "pytest", ROOT / "tests" / "test_reshard_torchrec.py", *session.posargs)
+
+
+@nox.session
+def huggingface(session: nox.Session) -> None:
+    """Test the Hugging Face adapter alone; `tests` includes it. Arguments go to pytest."""
+    prepare(session, "pytest", "pytest-timeout", "transformers", "peft", "accelerate")
+    files = [ROOT / "tests" / name for name in ("test_huggingface.py", "test_fine_tuning.py")]
+    session.run(BIN / "pytest", *files, *session.posargs)
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Build each package and install it alone. `-- --whole-suites` also runs all its tests."""
+    prepare(session, "pytest", "pytest-timeout", "hypothesis", "pip>=22.3")
+    session.run(BIN / "pytest", ROOT / "release" / "test_packaging.py", *session.posargs)
+
+
+@nox.session
+def api(session: nox.Session) -> None:
+    """Fail if the public API has broken since the commit in release/api-baseline.txt."""
+    prepare(session, "pytest", "pytest-timeout", "griffe")
+    session.run(BIN / "pytest", ROOT / "release" / "test_public_api.py", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+@nox.parametrize("torch", ["2.11.0", "2.14.1"], ids=["2.11", "2.14"])
+def torch_versions(session: nox.Session, torch: str) -> None:
+    """Test the packages on the oldest or newest torch. Installs gigabytes."""
+    run_in_own_environment(session, f"torch=={torch}")
+
+
+@nox.session(python=["3.10", "3.13"], venv_backend="venv", reuse_venv=True)
+def python_versions(session: nox.Session) -> None:
+    """Test the packages on the oldest or newest Python. Installs gigabytes."""
+    run_in_own_environment(session, "--constraint", str(CONSTRAINTS), "torch")
+
+
+def run_in_own_environment(session: nox.Session, *torch: str) -> None:
+    session.install("--no-compile", *torch, "pytest", "pytest-timeout", "hypothesis")
+    session.install(*(f"--editable={package}" for package in PACKAGES))
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every rank would compile torch again
+    session.run("pytest", *(session.posargs or ["packages"]))
 
 
 @nox.session
@@ -62,6 +105,13 @@ def demo(session: nox.Session) -> None:
     prepare(session, *(["transformers"] if names_a_model else []))
     session.chdir(session.invoked_from)  # Relative paths are the caller's.
     session.run(BIN / "python", ROOT / "examples" / "train.py", *session.posargs)
+
+
+@nox.session
+def plot(session: nox.Session) -> None:
+    """Redraw docs/losses.svg, the demo's loss with each quantization and optimizer option."""
+    prepare(session, "matplotlib")
+    session.run(BIN / "python", ROOT / "examples" / "plot_losses.py", ROOT / "docs" / "losses.svg")
 
 
 @nox.session
