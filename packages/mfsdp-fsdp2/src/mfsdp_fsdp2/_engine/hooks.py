@@ -20,6 +20,9 @@ OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to it
 class Hooks:
     """torch's register_fsdp_forward_method also calls `_pre_forward` and `_post_forward`."""
 
+    # TorchTitan reads this after validation, to finish a list's forward. Ours leaves none open.
+    _modules_to_run_forward: frozenset[nn.Module] = frozenset()
+
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self._handles: list[Any] = []
