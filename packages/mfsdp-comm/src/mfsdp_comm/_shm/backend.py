@@ -35,8 +35,8 @@ class ShmBackend(Backend):
     def unavailable_reason(cls, device: torch.device) -> str | None:
         if device.type != "cpu":
             return f"shm serves CPU tensors, not {device.type}. Use 'torch'."
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-            return "shm needs Linux, and a Python that has os.memfd_create. Use 'torch'."
+        if sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "memfd_create"):
+            return "shm needs Linux, and a C library that has memfd_create. Use 'torch'."
         if platform.machine() != "x86_64":
             return (
                 f"shm needs the memory ordering of x86-64, not {platform.machine()}. Use 'torch'."

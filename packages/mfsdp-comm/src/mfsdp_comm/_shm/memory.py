@@ -49,7 +49,7 @@ def offer(nbytes: int) -> Iterator[str]:
             f"{installed}. Use smaller buffers or more hosts."
         )
     name = f"mfsdp-{secrets.token_hex(16)}"
-    descriptor = os.memfd_create(name)
+    descriptor = _memfd_create(name)
     try:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, nbytes)
@@ -112,3 +112,12 @@ class SegmentTable:
         index = bisect.bisect_right(self._starts, address) - 1
         segment = self._segments[index]() if index >= 0 else None
         return segment if segment and address < segment.own + segment.stride else None
+
+
+def _memfd_create(name: str) -> int:
+    """Through libc, because conda's Pythons are built without `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
