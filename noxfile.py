@@ -87,6 +87,18 @@ def run_in_own_environment(session: nox.Session, *torch: str) -> None:
 
 
 @nox.session
+def torchtitan(session: nox.Session) -> None:
+    """Test the TorchTitan adapter with the real Trainer. Arguments go to pytest."""
+    test_framework(session, "torchtitan")
+
+
+@nox.session
+def megatron(session: nox.Session) -> None:
+    """Test the Megatron-Core adapter with the real GPTModel. Arguments go to pytest."""
+    test_framework(session, "megatron")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, types and the direction of imports."""
     # The packages ship test helpers, so their types depend on pytest's.
@@ -131,6 +143,19 @@ def nvidia(session: nox.Session) -> None:
 def amd(session: nox.Session) -> None:
     """Test on this machine's AMD GPUs, with its own torch and MORI. Arguments go to pytest."""
     run_on_devices(session, "amd")
+
+
+def test_framework(session: nox.Session, name: str) -> None:
+    """The framework goes where other sessions do not see it, without its GPU dependencies."""
+    prepare(session, "pytest", "pytest-timeout")
+    folder, pins = ENVIRONMENT / name, ROOT / "tests" / "frameworks" / f"{name}.txt"
+    target = ["--no-deps", "--upgrade", f"--target={folder}"]
+    install(session, *target, f"--requirement={pins}", inputs=(pins,))
+    path = os.pathsep.join(map(str, [folder, pins.parent, ROOT / "tests" / "stand_ins"]))
+    # The pins hide some of the shared environment's packages, and with them their plugins.
+    env = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    tests = pins.with_name(f"test_{name}.py")
+    session.run(BIN / "pytest", "-p", "pytest_timeout", tests, *session.posargs, env=env)
 
 
 def run_on_devices(session: nox.Session, vendor: str) -> None:

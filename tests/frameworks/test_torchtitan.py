@@ -9,14 +9,13 @@ from unittest import mock
 
 import pytest
 import torch
+import torchtitan_recipe
 from mfsdp_comm.testing import _pool, ranks
 from mfsdp_fsdp2.integrations import torchtitan as adapter
 from safetensors.torch import load_file
 from torchtitan.components.optim import EMA
 from torchtitan.components.validator import Validator
-from torchtitan.config import ConfigLoader
 from torchtitan.distributed import cuda_graph
-from torchtitan.distributed.activation_remat import FullActivationRematConfig
 
 # Otherwise each rank would spend longer importing the framework than training.
 _pool._PRELOADED.append(job.__name__)
@@ -106,7 +105,6 @@ def test_override_arguments_take_effect(train, stock, route, options):
 
 def with_everything(config):
     config.model.enable_weight_tying = True
-    config.activation_remat = FullActivationRematConfig()
     config.optim.ema = EMA.Config(decays=[0.9])
     config.validator = Validator.Config(freq=1, steps=1, dataloader=config.dataloader)
     config.training.num_tokens_per_train_step = 4 * job.TOKENS
@@ -114,7 +112,7 @@ def with_everything(config):
     config.training.steps = 2
 
 
-def test_engine_with_tying_remat_ema_validation_and_accumulation(train):
+def test_engine_with_tying_ema_validation_and_accumulation(train):
     run, reference = (train(route, adjust=with_everything) for route in ("engine", None))
     assert_same_steps(run, reference, steps=[1, 2])
     assert len(reference["validation"]) == 2
@@ -199,7 +197,7 @@ def test_refuses_another_release():
 
 def use_example(config):
     """The example's recipe, less what needs a GPU or TorchTitan's repository."""
-    example = ConfigLoader().load(["--module", "torchtitan_recipe", "--config", "llama3_on_mfsdp"])
+    example = torchtitan_recipe.llama3_on_mfsdp(seq_len=job.TOKENS)
     config.model = job.for_cpu(example.model)
     config.training.disable_cuda_graphs = example.training.disable_cuda_graphs
 

@@ -1,0 +1,112 @@
+"""Replacements for Megatron-Core's FSDP2 wrapper (see docs/frameworks.md)."""
+
+# ruff: noqa: E402 - the version check has to come before the imports that it explains
+# mypy: disable-error-code="import-not-found, import-untyped, misc"
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal
+
+from ._adapting import refuse, require_release, sharding_with
+
+require_release("megatron-core", "0.16")
+
+from megatron.core.distributed import (
+    TorchFullyShardedDataParallel,
+    torch_fully_sharded_data_parallel,
+)
+from megatron.core.utils import unwrap_model
+from mfsdp_comm import Backend
+from torch import nn
+
+from .._attach import attach
+from .._fully_shard import fully_shard
+from ._megatron_checkpoint import describe_uneven_shards, mend_optimizer_lookup
+
+__all__ = ["AttachedDataParallel", "EngineDataParallel"]
+
+
+class _Wrapper(TorchFullyShardedDataParallel):
+    def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
+        """Backward has reduced them. Megatron 0.16 passes an argument that its wrapper lacks."""
+        refuse(
+            type(self).__name__, {("force_all_reduce", "gradients are sharded"): force_all_reduce}
+        )
+
+
+class EngineDataParallel(_Wrapper):
+    """Shards as `TorchFullyShardedDataParallel` does, from the same arguments, on our engine.
+
+    `backend` and `strategy` are those of `mfsdp_fsdp2.fully_shard`. "zero1" and "zero2" need
+    `ddp_config.reshard_after_forward=False`.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        ddp_config: Any,
+        module: nn.Module,
+        *args: Any,
+        backend: str | type[Backend] | None = None,
+        strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
+        **kwargs: Any,
+    ) -> None:
+        limits = _limits_of_both(config, ddp_config, module) | _limits_of_engine(config)
+        refuse("EngineDataParallel", limits)
+        shard = functools.partial(fully_shard, backend=backend, strategy=strategy)
+        with sharding_with(torch_fully_sharded_data_parallel, shard):
+            super().__init__(config, ddp_config, module, *args, **kwargs)
+        # Megatron-LM takes off every wrapper before it asks a model for its checkpoint.
+        describe_uneven_shards(unwrap_model(module))
+
+
+class AttachedDataParallel(_Wrapper):
+    """`TorchFullyShardedDataParallel`, on stock FSDP2, communicating through `backend`."""
+
+    def __init__(
+        self,
+        config: Any,
+        ddp_config: Any,
+        module: nn.Module,
+        *args: Any,
+        backend: str | type[Backend] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse("AttachedDataParallel", _limits_of_both(config, ddp_config, module))
+        super().__init__(config, ddp_config, module, *args, **kwargs)
+        attach(module, backend)
+        mend_optimizer_lookup()
+
+
+def _limits_of_both(
+    config: Any, ddp_config: Any, module: nn.Module
+) -> dict[tuple[str, str], object]:
+    off = "set it to False"
+    return {
+        # Each of these expects the gradient buffers of Megatron's own data parallelism.
+        ("use_distributed_optimizer", off): ddp_config.use_distributed_optimizer,
+        ("use_megatron_fsdp", off): ddp_config.use_megatron_fsdp,
+        ("gradient_accumulation_fusion", off): config.gradient_accumulation_fusion,
+        # The output layer would read the embedding's weight after its release.
+        ("share_embeddings_and_output_weights", off): getattr(
+            unwrap_model(module), "share_embeddings_and_output_weights", False
+        ),
+        ("cuda_graph_impl", "set it to 'none'"): config.cuda_graph_impl != "none",
+        ("pipeline_model_parallel_size", "set it to 1"): config.pipeline_model_parallel_size > 1,
+        # The wrapper would average the gradients of different experts.
+        ("expert_model_parallel_size", "set it to 1"): config.expert_model_parallel_size > 1,
+    }
+
+
+def _limits_of_engine(config: Any) -> dict[tuple[str, str], object]:
+    instead = "turn it off, or use AttachedDataParallel"
+    return {
+        ("fp8_param", instead): config.fp8_param,
+        ("fp4_param", instead): config.fp4_param,
+        # Megatron sums these gradients over tensor-parallel ranks, then cuts them evenly.
+        ("sequence_parallel", instead): config.sequence_parallel,
+        ("qk_layernorm with tensor parallelism", instead): (
+            config.qk_layernorm and config.tensor_model_parallel_size > 1
+        ),
+    }
