@@ -13,7 +13,6 @@ from mfsdp_fsdp2.integrations.megatron import EngineDataParallel
 
 
 def train(device, folder):
-    parallel_state.initialize_model_parallel()
     config = TransformerConfig(
         num_layers=2,
         hidden_size=64,
@@ -43,7 +42,8 @@ def train(device, folder):
 if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl")
-    tensor_parallel.model_parallel_cuda_manual_seed(0, tp_rank=0, ep_rank=0, etp_rank=0)
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
     os.makedirs(sys.argv[1], exist_ok=True)
     print(train("cuda", sys.argv[1]))
     torch.distributed.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import megatron_on_cpu  # noqa: F401  # isort: skip
 
+import functools
 from unittest import mock
 
 import mori_stand_in
@@ -33,9 +34,15 @@ GATED = {"gated_linear_unit": True, "activation_func": F.silu, "add_bias_linear"
 VOCABULARY, TOKENS, BATCH = 64, 8, 6
 
 
-def build(**settings):
+@functools.lru_cache(maxsize=1)
+def join_groups(tensor_parallel_size):
+    """Only when it changes: each call leaves dozens of gloo groups behind, with their threads."""
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(settings.get("tensor_model_parallel_size", 1))
+    parallel_state.initialize_model_parallel(tensor_parallel_size)
+
+
+def build(**settings):
+    join_groups(settings.get("tensor_model_parallel_size", 1))
     config = TransformerConfig(
         num_layers=2,
         hidden_size=32,

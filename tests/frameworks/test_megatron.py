@@ -8,7 +8,6 @@ from unittest import mock
 
 import megatron_job as job
 import pytest
-from megatron.core import parallel_state
 from megatron.core.distributed import TorchFullyShardedDataParallelConfig
 from mfsdp_comm.testing import _pool, ranks
 from mfsdp_fsdp2.integrations import megatron as adapter
@@ -88,14 +87,6 @@ def test_engine_warns_of_the_interleaving():
     ranks(2).run(describe_gated_model)
 
 
-def test_engine_with_tensor_parallelism(tmp_path):
-    settings = job.GATED | {"tensor_model_parallel_size": 2}
-    reference = train(2, None, ALL, settings)
-    assert_same_steps(train(4, "engine", FIRST, settings, save=tmp_path), reference, FIRST)
-    for reader in (4, "engine"), (2, None):
-        assert_same_steps(train(*reader, LAST, settings, load=tmp_path), reference, LAST)
-
-
 def test_engine_with_recomputation(unsharded):
     settings = {
         "recompute_granularity": "full",
@@ -161,7 +152,7 @@ def test_refuses_another_release():
 
 
 def run_example(folder):
-    parallel_state.destroy_model_parallel()
+    job.join_groups(1)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "megatron_gpt.py"))
     return example["train"]("cpu", folder)
 
@@ -170,3 +161,12 @@ def test_the_example_trains_and_saves(tmp_path):
     losses = train(2, tmp_path, fn=run_example)
     assert losses[-1] < losses[0] / 2
     assert (tmp_path / ".metadata").exists()
+
+
+# Last, because it replaces the process groups, and DTensor's caches keep the old ones.
+def test_engine_with_tensor_parallelism(tmp_path):
+    settings = job.GATED | {"tensor_model_parallel_size": 2}
+    reference = train(2, None, ALL, settings)
+    assert_same_steps(train(4, "engine", FIRST, settings, save=tmp_path), reference, FIRST)
+    for reader in (4, "engine"), (2, None):
+        assert_same_steps(train(*reader, LAST, settings, load=tmp_path), reference, LAST)
