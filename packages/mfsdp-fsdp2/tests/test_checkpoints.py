@@ -186,6 +186,7 @@ def test_assigning_a_state_dict_to_a_meta_model(source, tmp_path):
     Twins(shard=shard).train(2)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="The file holds a DeviceMesh of torch 2.13")
 @on_ranks()
 def test_a_rank_file_from_the_first_release_still_loads():
     state = torch.load(Path(__file__).parent / "data" / f"torch-save-v1-rank{dist.get_rank()}.pt")
