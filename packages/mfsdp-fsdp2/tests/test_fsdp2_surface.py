@@ -166,6 +166,10 @@ def test_registered_forward_methods(library):
     for each in twins:
         (fsdp if library == "torch" else mfsdp_fsdp2).register_fsdp_forward_method(each, "twice")
     twins.train(2, lambda model, x, rank: model.twice(x).square().mean())
+    if library == "mfsdp":
+        duplicate = copy.deepcopy(unshard_model(twins.model))
+        nn.init.zeros_(duplicate.head.weight), nn.init.zeros_(duplicate.head.bias)
+        assert not duplicate.twice(batch()).any()
 
 
 @pytest.mark.parametrize("async_op", [False, True])

@@ -19,7 +19,7 @@ from fsdp_harness import (
     shard_blocks,
     square_loss,
 )
-from mfsdp_comm import shared_backend
+from mfsdp_comm import CommunicationError, shared_backend
 from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import fully_shard, summary
 from mfsdp_fsdp2._engine.gathered import RELEASED_VERSION
@@ -57,12 +57,14 @@ def test_a_steady_step_reads_weights_in_place_and_allocates_nothing(backend, opt
         checked = []
 
         def check(name, module):
-            output = [args[0] for args, kwargs, _ in gathers if name in kwargs["tag"]][-1]
+            output = [args[0] for args, kwargs, _ in gathers if kwargs["tag"].startswith(name)][-1]
             checked.extend(lies_in(each, output) for each in module.parameters())
 
         for index, block in enumerate(model.blocks):
-            block.register_forward_pre_hook(lambda m, _, i=index: check(f"'blocks.{i}'", m))
-        model.head.register_forward_pre_hook(lambda m, _: check("root", m))
+            block.register_forward_pre_hook(
+                lambda m, _, i=index: check(f"gather of 'blocks.{i}'", m)
+            )
+        model.head.register_forward_pre_hook(lambda m, _: check("gather of the root", m))
         planned = None
         for _ in range(3):
             loss = square_loss(model, batch(), 0)
@@ -161,9 +163,8 @@ def test_a_missing_wait_is_caught_by_the_hostile_backend():
     twins = Twins(backend=LateBackend)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InFlight, "wait", lambda self: self._transition.result)
-        with pytest.raises(AssertionError, match="loss"):
+        with pytest.raises(CommunicationError, match=r"wait\(\)"):
             twins.backward()
-    shared_backend(LateBackend).close()
 
 
 @pytest.mark.parametrize("keep", ["grad", "detached", "local"])

@@ -227,10 +227,8 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     @functools.wraps(function)
     def gathering(*args: Any, **kwargs: Any) -> Any:
         target = owner()
-        assert target is not None
+        assert isinstance(target, ShardedModule)
         call = functools.partial(function, target) if is_bound else function
-        if not isinstance(target, ShardedModule):  # since unshard_model
-            return call(*args, **kwargs)
         hooks = target._get_fsdp_state()
         args, kwargs = hooks._pre_forward(target, args, kwargs)
         output = None
@@ -240,7 +238,7 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
             output = hooks._post_forward(target, args, output)
         return output
 
-    setattr(module, method_name, gathering)
+    module._get_fsdp_state().replace_method(module, method_name, gathering)
 
 
 _sharded_classes: dict[type, type] = {}

@@ -124,7 +124,8 @@ def leave(unit: Unit, output: Any) -> Any:
     within, call = running.within, running.call
     unit.users -= 1
     output = map_tensors(output, functools.partial(_finish_output, unit, call is not None))
-    trains = call is not None and _hook_outputs(output, within.tape, call)
+    has_graph = call is not None and _hook_outputs(output, within.tape, call)
+    trains = call is not None and call.exit is not None
     if not within.is_recomputation and not unit.users:
         # A root stays gathered for its backward, or because the user said so.
         is_wanted = trains or unit.requested or unit.settings.reshard_after_forward is not None
@@ -132,7 +133,7 @@ def leave(unit: Unit, output: Any) -> Any:
         unit.requested &= unit.stays
     with compat.Bookkeeping(), spreading_faults(unit):
         unit.release_if_idle()
-        if not trains and not unit.users:
+        if not has_graph and not unit.users:
             unit.hide()
         if not _running or _running[-1].within is not within:
             within.end()
@@ -172,7 +173,7 @@ def _finish_output(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tens
 
 
 def _hook_outputs(output: Any, tape: Tape, call: Call) -> bool:
-    """Returns whether a gradient can pass through the call."""
+    """Returns whether any output is part of a graph."""
     nodes: list[Any] = []
     for tensor in all_tensors(output):
         # An in-place edit of a view takes the view's node out of the graph, but not its base's.
@@ -183,7 +184,7 @@ def _hook_outputs(output: Any, tape: Tape, call: Call) -> bool:
         hook = functools.partial(backward.reach, tape, tape.record_exit(call))
         for node in nodes:
             node.register_prehook(hook)
-    return call.exit is not None
+    return bool(nodes)
 
 
 def _calling_frame() -> FrameType | None:

@@ -15,6 +15,7 @@ from .inventory import adopt_replacements
 from .unit import UNIT, Unit, units_in
 
 OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to its unit
+_REPLACED_METHODS = "_mfsdp_replaced_methods"
 
 
 class Hooks:
@@ -44,6 +45,11 @@ class Hooks:
                     compat.before_load_state_dict(module, self._before_load),
                 ]
 
+    def replace_method(self, module: nn.Module, name: str, method: Any) -> None:
+        """Until `detach`, which must leave nothing that a copy of the module would share."""
+        vars(module).setdefault(_REPLACED_METHODS, {}).setdefault(name, vars(module).get(name))
+        setattr(module, name, method)
+
     def detach(self, managed: Sequence[nn.Module]) -> None:
         for handle in self._handles:
             handle.remove()
@@ -51,6 +57,9 @@ class Hooks:
             if vars(module).get(OWNER) is self:
                 del vars(module)[OWNER]
                 vars(module).pop(UNIT, None)
+                for name, original in vars(module).pop(_REPLACED_METHODS, {}).items():
+                    del vars(module)[name]
+                    vars(module).update({} if original is None else {name: original})
                 compat.mark_managed(module, False)
 
     @compat.never_compiled
