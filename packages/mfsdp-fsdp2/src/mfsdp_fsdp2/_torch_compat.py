@@ -100,6 +100,9 @@ _COMPUTED_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 class _SubclassDispatch(_python_dispatch.TorchDispatchMode):
     """A mode is asked before DTensor's dispatcher is."""
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for cls in types:
             if cls in _own_dispatch:

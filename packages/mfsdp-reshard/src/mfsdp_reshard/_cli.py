@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import click
-from mfsdp_layout._tool.models import ModelError, read_model
+from mfsdp_layout.models import ModelError, read_model
 
 from ._bench.command import bench
 from ._planner.manifest import Request

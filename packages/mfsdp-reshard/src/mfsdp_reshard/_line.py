@@ -67,7 +67,7 @@ class Line:
         store = compat.store_of(group)
         # Counted in the store, which can outlive this process's groups and keeps their old keys.
         generation = store.add(f"mfsdp-reshard/generation/{self.rank}", 1)
-        self._store = dist.PrefixStore(f"mfsdp-reshard/{generation}", store)
+        self._store = compat.PrefixStore(f"mfsdp-reshard/{generation}", store)
         try:
             self.gloo = compat.new_private_group(group, self._store)
         except RuntimeError as error:

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["AsyncCollectiveTensor", "ShardedTensor", "StridedShard"]
+__all__ = ["AsyncCollectiveTensor", "PrefixStore", "ShardedTensor", "StridedShard"]
 
 copy_each = torch._foreach_copy_
 
@@ -75,7 +76,7 @@ def native_device_types(group: dist.ProcessGroup) -> set[str]:
     return {device for device, transport in pairs if device != "cpu" and transport != "gloo"}
 
 
-def store_of(group: dist.ProcessGroup) -> dist.Store:
+def store_of(group: dist.ProcessGroup) -> Store:
     return c10d._get_process_group_store(group)
 
 
@@ -88,7 +89,7 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return dist.constants.default_pg_timeout
 
 
-def new_private_group(group: dist.ProcessGroup, store: dist.Store) -> dist.ProcessGroup:
+def new_private_group(group: dist.ProcessGroup, store: Store) -> dist.ProcessGroup:
     """A gloo group of the same ranks, which only they take part in making.
 
     `dist.new_group` would need the ranks outside `group`, or upset the names of later groups.

@@ -92,7 +92,7 @@ class ManagedParameter:
         cut = self.sharding.cuts[-1]
         position = self.sharding.position(cut.mesh_dims)
         start, stop = cut.bounds[position : position + 2]
-        return torch.atleast_1d(piece).narrow(self.dim, start, stop - start)
+        return (piece if piece.ndim else piece[None]).narrow(self.dim, start, stop - start)
 
     def gather_piece(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """The piece of the master, or of a tensor like it, in memory of its own. Collective."""

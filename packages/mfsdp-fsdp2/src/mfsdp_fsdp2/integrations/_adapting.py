@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from .._tensor import ShardedDTensor, sharding_of
+from .._tensor import ShardedDTensor
 
 
 def require_release(distribution: str, *series: str) -> None:
@@ -52,7 +52,8 @@ def evenly_sharded(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, ShardedDTensor):
         return tensor
     placements: list[Placement] = [Replicate()] * tensor.device_mesh.ndim
-    for cut in sharding_of(tensor).cuts:
+    for cut in tensor._sharding.cuts:
         for mesh_dim in cut.mesh_dims:
             placements[mesh_dim] = Shard(cut.dim)
-    return tensor.detach().redistribute(placements=placements)
+    with torch.no_grad():
+        return tensor.redistribute(placements=placements)

@@ -30,7 +30,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from .. import _torch_compat as compat
-from .._tensor import ShardedDTensor, Sharding, sharding_of
+from .._tensor import ShardedDTensor, Sharding
 
 STOCK_RANKS = "stock_fsdp2_ranks"  # a key of `metadata`
 
@@ -108,7 +108,7 @@ def _placeholders(model: nn.Module) -> Iterator[dict[int, ShardedDTensor]]:
 
 def _own_rows(entry: Any, parameter: ShardedDTensor, stock_ranks: int) -> Any:
     """A factory, because optimizers reuse it for their state. They find it by its data's id."""
-    sharding = sharding_of(parameter)
+    sharding = parameter._sharding
     return ShardedTensorFactory(
         entry.key,
         to_local_if_dtensor(parameter),

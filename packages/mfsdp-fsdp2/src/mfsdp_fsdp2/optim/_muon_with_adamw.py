@@ -141,7 +141,9 @@ def _find_head(model: nn.Module) -> nn.Module:
     if isinstance(declared, nn.Module):
         return declared
     linears = [each for each in model.modules() if isinstance(each, nn.Linear)]
-    stacks = [each for each in model.modules() if isinstance(each, (nn.ModuleList, nn.ModuleDict))]
+    stacks: list[nn.Module] = [
+        each for each in model.modules() if isinstance(each, (nn.ModuleList, nn.ModuleDict))
+    ]
     stacks += [
         each for each in model.modules() if isinstance(each, nn.Sequential) and each is not model
     ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import mfsdp_layout
-from mfsdp_layout._tool.models import split_into_units
+from mfsdp_layout.models import split_into_units
 
 from .._planner.boxes import chunk, volume, whole
 from .._planner.manifest import Form, Manifest
