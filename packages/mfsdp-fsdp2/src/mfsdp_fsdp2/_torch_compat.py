@@ -101,7 +101,7 @@ class _SubclassDispatch(_python_dispatch.TorchDispatchMode):
     """A mode is asked before DTensor's dispatcher is."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for cls in types:
