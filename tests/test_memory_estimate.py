@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import gc
 
 import pytest
 import torch
 import torch.distributed as dist
+from fsdp_harness import forget_slots
 from mfsdp_comm.testing import ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard, summary
 from mfsdp_fsdp2._bench.llama import build_llama
@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 
 def compare(name, setup):
-    gc.collect()  # earlier models would share their slots with this one
+    forget_slots()
     workload = dataclasses.replace(WORKLOADS[name], tokens=2)
     options = {"strategy": setup.strategy, "spread_optimizer": setup.spread_optimizer}
     if setup.compute_bytes == 2:

@@ -5,6 +5,7 @@ import inspect
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm import shared_backend
 from mfsdp_comm.testing import EarlyBackend, LateBackend, ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
 from mfsdp_fsdp2._tensor import ShardedDTensor
@@ -38,6 +39,13 @@ def _run_body(test, arguments):
 @functools.cache
 def mesh_2d(names=("replicate", "shard")):
     return init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=names)
+
+
+def forget_slots(backend=None, group=None):
+    """Models on one backend share slots, and a reused rank may still hold an earlier test's."""
+    opened = shared_backend(backend, group)
+    dist.barrier(group)
+    opened.close()
 
 
 class Block(nn.Module):

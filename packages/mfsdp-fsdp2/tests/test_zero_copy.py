@@ -15,6 +15,7 @@ from fsdp_harness import (
     Twins,
     assert_same,
     batch,
+    forget_slots,
     on_ranks,
     shard_blocks,
     square_loss,
@@ -48,7 +49,7 @@ def lies_in(tensor, buffer):
 @pytest.mark.parametrize("options", [{}, {"mp_policy": BF16}, {"strategy": "zero2"}], ids=str)
 @on_ranks()
 def test_a_steady_step_reads_weights_in_place_and_allocates_nothing(backend, options):
-    gc.collect()
+    forget_slots(backend)
     with pytest.MonkeyPatch.context() as patch:
         allocations = spy(patch, shared_backend(backend), "allocate")
         gathers = spy(patch, shared_backend(backend), "all_gather")
@@ -206,7 +207,7 @@ def test_blocks_without_a_sharded_parent_share_slots():
         model.first, model.head = nn.Identity(), nn.Identity()
         return model
 
-    gc.collect()
+    forget_slots("torch")
     twins = Twins(build, shard).train(2)
     block_bytes = 4 * sum(each.numel() for each in twins.plain.blocks[0].parameters())
     assert summary(twins.model).buffer_bytes < 4 * block_bytes
