@@ -1,5 +1,6 @@
 """A live model changes layout, and trains on as an unsharded one does."""
 
+import gc
 import weakref
 
 import pytest
@@ -226,3 +227,19 @@ def test_what_reshard_was_not_told_about_raises():
         loss.backward()
     with pytest.raises(RuntimeError, match="Pass every optimizer to reshard"):
         twins.optimizer.step()
+
+
+@on_ranks()
+def test_a_resharded_model_is_freed_with_its_last_reference():
+    def use_and_drop():
+        model = shard_blocks(Model())
+        optimizer = adam(model.parameters())
+        for placement in (TensorAtomic(), RowAtomic()):
+            square_loss(model, batch(), 0).backward()
+            optimizer.step()
+            reshard(model, optimizer, placement=placement)
+        return weakref.ref(model)
+
+    model = use_and_drop()
+    gc.collect()
+    assert model() is None

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -130,10 +131,11 @@ class Twins:
         # Tiny differences in the master can round to neighbouring 16-bit values.
         self.tolerance = {"atol": 2e-3, "rtol": 2e-2} if self.precision else {}
         self.divisor = self.size
+        twins = weakref.proxy(self)  # the collector cannot free a cycle through a tensor's hooks
         for parameter in self.plain.parameters():
             if parameter.is_floating_point():
                 trainable = parameter.requires_grad
-                parameter.requires_grad_().register_hook(lambda grad: grad / self.divisor)
+                parameter.requires_grad_().register_hook(lambda grad: grad / twins.divisor)
                 parameter.requires_grad_(trainable)
         self.make_optimizers(optimizer)
         self._seed = 0
