@@ -8,7 +8,7 @@ from pathlib import Path
 Options = argparse.Namespace
 
 # Each pair is for training the built-in model, then for fine-tuning a --model.
-DEFAULTS = {"steps": (200, 10), "batch_size": (16, 4), "lr": (3e-3, 5e-5), "sample": (200, 30)}
+DEFAULTS = {"steps": (100, 10), "batch_size": (16, 4), "lr": (3e-3, 5e-5), "sample": (200, 30)}
 
 
 class InputError(Exception):
