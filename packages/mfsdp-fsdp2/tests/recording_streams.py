@@ -12,16 +12,36 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
+class Event:
+    """Time passes on a stream only while it catches up: a millisecond for each wait that must."""
+
+    def __init__(self, enable_timing=False):
+        self.clock, self.stalls, self.is_timed, self.is_reached = {}, 0, enable_timing, False
+
+    def query(self):
+        return self.is_reached
+
+    def synchronize(self):
+        self.is_reached = True
+
+    def elapsed_time(self, later):
+        assert self.is_timed and later.is_timed and later.is_reached
+        return later.stalls - self.stalls
+
+
 class Stream:
     def __init__(self, priority=0):
-        self.clock = {self: 0}
+        self.clock, self.stalls = {self: 0}, 0
 
-    def record_event(self):
-        return dict(self.clock)
+    def record_event(self, event=None):
+        event = event or Event()
+        event.clock, event.stalls = dict(self.clock), self.stalls
+        return event
 
     def wait_event(self, event):
-        for stream, time in event.items():
-            self.clock[stream] = max(self.clock.get(stream, 0), time)
+        ahead = {s: time for s, time in event.clock.items() if time > self.clock.get(s, 0)}
+        self.clock |= ahead
+        self.stalls += bool(ahead)
 
     def wait_stream(self, other):
         self.wait_event(other.record_event())
@@ -30,7 +50,7 @@ class Stream:
 class Device(TorchDispatchMode):
     """What the engine uses of torch.cuda, and a witness of every operation."""
 
-    Stream = Stream
+    Stream, Event = Stream, Event
 
     def __init__(self):
         super().__init__()

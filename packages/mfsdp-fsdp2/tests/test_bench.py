@@ -185,3 +185,16 @@ def test_losses_that_are_not_finite_never_agree(loss):
 
     assert comparison.disagreements[0] == f"comm-bound: ddp has loss {loss} at step 2"
     assert comparison.engines[0].losses == [3.0, None]
+
+
+def test_growth_compares_two_depths_and_shards_a_405b_model_with_both_engines():
+    arguments = ["bench-growth", "--layers=1", "--repeats=1", "--json"]
+
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert [each["layers"] for each in report["depths"]] == [1, 10]
+    shardings = {each["engine"]: each for each in report["shardings"]}
+    assert shardings["fsdp2"]["parameters"] == shardings["mfsdp"]["parameters"] == 405_853_388_800
+    assert shardings["mfsdp"]["peak_mib"] < 1024

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from fsdp_harness import BF16, Net, batch, mesh_2d, on_ranks, sgd, shard_blocks, square_loss
+from mfsdp_fsdp2 import summary
 from mfsdp_fsdp2._engine import mesh, streams
 from recording_streams import Device, Stream, StreamedBackend
 
@@ -25,6 +26,7 @@ def races_in_training(patch, **options):
             optimizer.step()
             optimizer.zero_grad()
     assert set(seam._sides) == {"gather", "reduce"}
+    assert summary(model).wait_seconds == pytest.approx(device.current_stream().stalls / 1000)
     return device.races
 
 

@@ -22,6 +22,8 @@ class Summary:
     weight_bytes: int
     gradient_bytes: int
     buffer_bytes: int
+    #: How long computation has stood still for communication, over all steps so far.
+    wait_seconds: float
 
     def __str__(self) -> str:
         mib = 2**20
@@ -29,7 +31,8 @@ class Summary:
             f"{self.parameters:,} parameters in {self.units} units, {self.padding:.2%} padding, "
             f"backend {self.backend}{' (registered)' if self.registered else ''}; per rank: "
             f"weights {self.weight_bytes / mib:.1f} MiB, gradients "
-            f"{self.gradient_bytes / mib:.1f} MiB, buffers {self.buffer_bytes / mib:.1f} MiB"
+            f"{self.gradient_bytes / mib:.1f} MiB, buffers {self.buffer_bytes / mib:.1f} MiB; "
+            f"waited {self.wait_seconds:.3f} s for communication"
         )
 
 
@@ -40,7 +43,8 @@ def summary(model: nn.Module) -> Summary:
         raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")
     groups = [group for unit in units for group in unit.groups]
     backends = list(dict.fromkeys(axis for unit in units for axis in unit.mesh.axes[:1]))
-    pools = {pool for unit in units for pool in root_of(unit).pools.values()}
+    roots = set(map(root_of, units))
+    pools = {pool for root in roots for pool in root.pools.values()}
     held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
     sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
     return Summary(
@@ -53,4 +57,5 @@ def summary(model: nn.Module) -> Summary:
         gradient_bytes=sum(each.store.nbytes for unit in units for each in unit.gradients()),
         buffer_bytes=sum(pool.nbytes for pool in pools)
         + sum(group.cached_nbytes for group in groups),
+        wait_seconds=sum(root.waits.seconds() for root in roots),
     )

@@ -208,8 +208,7 @@ def storage_users(tensor: torch.Tensor) -> int:
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
-def tensor_users(tensor: torch.Tensor) -> int:
-    return int(_C.TensorBase._use_count(tensor))
+tensor_users: Callable[[torch.Tensor], int] = _C.TensorBase._use_count
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -221,7 +220,10 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
-    return tuple([tensor._version for tensor in tensors])
+    return tuple(map(_VERSION, tensors))
+
+
+_VERSION = operator.attrgetter("_version")
 
 
 def take_version(tensor: torch.Tensor) -> bool:
@@ -235,7 +237,7 @@ def note_handout(tensor: torch.Tensor) -> None:
 
 
 def handouts(tensor: torch.Tensor) -> int:
-    return int(vars(tensor.untyped_storage()).get("_mfsdp_handouts", 0))
+    return getattr(tensor.untyped_storage(), "_mfsdp_handouts", 0)
 
 
 def set_versions(tensors: tuple[torch.Tensor, ...], values: tuple[int, ...]) -> None:
@@ -262,9 +264,16 @@ def is_newest_node(node: Any) -> bool:
     return node is not None and bool(node._sequence_nr() + 1 == _C._autograd._get_sequence_nr())
 
 
-def share_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    if target._backward_hooks is not source._backward_hooks:
-        target._backward_hooks = source._backward_hooks
+def gradient_hooks(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    """Each tensor's table of `register_hook` hooks, or None."""
+    return list(map(_GRADIENT_HOOKS, tensors))
+
+
+_GRADIENT_HOOKS = operator.attrgetter("_backward_hooks")
+
+
+def share_gradient_hooks(tensor: torch.Tensor, table: Any) -> None:
+    tensor._backward_hooks = table
 
 
 def hook_tables(tensor: torch.Tensor) -> tuple[Any, Any]:
@@ -279,9 +288,17 @@ def set_hook_tables(tensor: torch.Tensor, tables: tuple[Any, Any]) -> None:
         tensor._post_accumulate_grad_hooks = tables[1]
 
 
-def post_accumulate_hooks(tensor: torch.Tensor) -> Iterable[Callable[[torch.Tensor], None]]:
-    hooks = tensor._post_accumulate_grad_hooks
-    return list(hooks.values()) if hooks else ()
+def run_post_accumulate_hooks(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in filter(_POST_ACCUMULATE_HOOKS, tensors):
+        for hook in list(_POST_ACCUMULATE_HOOKS(tensor).values()):
+            hook(tensor)
+
+
+_POST_ACCUMULATE_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 class Bookkeeping:
@@ -379,6 +396,13 @@ def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.Proces
         list(ranks), backend=dist.get_backend(parent), use_local_synchronization=True
     )
     return group
+
+
+def init_fake_process_group(world_size: int) -> None:
+    """Be the first of `world_size` ranks whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
+
+    dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
 
 
 def default_device_type() -> str:

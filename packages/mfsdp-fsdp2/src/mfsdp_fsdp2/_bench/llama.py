@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn import functional
 
 from .workloads import Workload
@@ -12,19 +13,39 @@ HEAD_SIZE = 64
 
 
 def build_llama(workload: Workload, shard: Callable[[nn.Module], object] | None = None) -> "Llama":
-    """Build the workload's model, with the same weights on every rank and for every engine.
-
-    Each block is sharded as soon as it exists, so a sharded engine never holds the whole model.
-    """
-    torch.manual_seed(0)
-    model = Llama(workload)
-    for _ in range(workload.layers):
-        model.blocks.append(Block(workload.hidden, workload.ffn))
-        if shard:
-            shard(model.blocks[-1])
+    """Build the workload's model, with the same weights on every rank and for every engine."""
+    model = outline_llama(workload)
     if shard:
-        shard(model)
+        shard_llama(model, shard)
+    model.to_empty(device="cpu")
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        _initialize(parameter.detach(), generator)
     return model
+
+
+def outline_llama(workload: Workload) -> "Llama":
+    """On the meta device, so that a sharded engine never holds the whole model."""
+    with torch.device("meta"):
+        return Llama(workload)
+
+
+def shard_llama(model: "Llama", shard: Callable[[nn.Module], object]) -> None:
+    for module in (*model.blocks, model):
+        shard(module)
+
+
+def _initialize(weight: torch.Tensor, generator: torch.Generator) -> None:
+    """Drawn whole, because stock DTensors draw other values than a plain tensor would."""
+    values = torch.ones(weight.shape)
+    if weight.ndim > 1:
+        bound = weight.shape[1] ** -0.5
+        values.uniform_(-bound, bound, generator=generator)
+    if type(weight) is DTensor:
+        values = distribute_tensor(
+            values, weight.device_mesh, weight.placements, src_data_rank=None
+        )
+    weight.copy_(values)
 
 
 class Llama(nn.Module):
@@ -33,11 +54,11 @@ class Llama(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.embedding = nn.Embedding(workload.vocabulary, workload.hidden)
-        self.blocks = nn.ModuleList()
+        self.blocks = nn.ModuleList(Block(workload) for _ in range(workload.layers))
         self.norm = nn.RMSNorm(workload.hidden)
         self.head = nn.Linear(workload.hidden, workload.vocabulary, bias=False)
-        frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
-        angles = torch.outer(torch.arange(workload.tokens), frequencies)
+        frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2, device="cpu") / HEAD_SIZE)
+        angles = torch.outer(torch.arange(workload.tokens, device="cpu"), frequencies)
         self.rotation = torch.polar(torch.ones_like(angles), angles)[:, None]
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -50,12 +71,13 @@ class Llama(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, hidden: int, ffn: int) -> None:
+    def __init__(self, workload: Workload) -> None:
         super().__init__()
+        hidden, ffn = workload.hidden, workload.ffn
         self.attention_norm = nn.RMSNorm(hidden)
         self.query = nn.Linear(hidden, hidden, bias=False)
-        self.key = nn.Linear(hidden, hidden, bias=False)
-        self.value = nn.Linear(hidden, hidden, bias=False)
+        self.key = nn.Linear(hidden, hidden // workload.queries_per_key, bias=False)
+        self.value = nn.Linear(hidden, hidden // workload.queries_per_key, bias=False)
         self.output = nn.Linear(hidden, hidden, bias=False)
         self.ffn_norm = nn.RMSNorm(hidden)
         self.gate = nn.Linear(hidden, ffn, bias=False)
@@ -74,7 +96,9 @@ class Block(nn.Module):
         query = rotate(self.query(normed).unflatten(-1, heads), rotation).transpose(1, 2)
         key = rotate(self.key(normed).unflatten(-1, heads), rotation).transpose(1, 2)
         value = self.value(normed).unflatten(-1, heads).transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=key.shape != query.shape
+        )
         return mixed.transpose(1, 2).flatten(2)
 
 

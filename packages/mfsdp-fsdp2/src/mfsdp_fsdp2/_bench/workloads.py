@@ -18,6 +18,7 @@ class Workload:
     layers: int
     vocabulary: int
     tokens: int
+    queries_per_key: int = 1
 
     def batch(self, step: int, rank: int) -> torch.Tensor:
         """Return token ids of shape (1, tokens + 1), the same for every engine.

@@ -16,6 +16,7 @@ from .faults import spreading_faults
 from .gradients import Gradients
 from .root import Root, root_of
 from .tape import Call, Tape
+from .timing import traced
 from .unit import Unit, living
 
 
@@ -62,7 +63,7 @@ class _Backward:
                 unit.release_if_idle()
         for root, units in self._roots.items():
             with spreading_faults(units[0]):
-                root.end_backward()
+                traced("end backward of", units[0].name, root.end_backward)
 
     def hide(self) -> None:
         for units in self._roots.values():
@@ -86,9 +87,9 @@ class _Backward:
             call = tape.events[position]
             with spreading_faults(call.unit):
                 if call.exit == position:
-                    self._begin_call(call, tape)
+                    traced("before backward of", call.unit.name, self._begin_call, call, tape)
                 elif call in self._open:
-                    self._end_call(call)
+                    traced("after backward of", call.unit.name, self._end_call, call)
 
     def _begin_call(self, call: Call, tape: Tape) -> None:
         unit = call.unit

@@ -16,6 +16,8 @@ from .parameter import ManagedParameter
 # Autograd quotes this when backward needs a weight that is not gathered (see docs/errors.md).
 RELEASED_VERSION = 1_111_111_111
 
+_Aliases = weakref.WeakValueDictionary[int, torch.Tensor]  # views that users hold, by id
+
 
 class _Released:
     """Mixed into tensors while their storage is empty. Some kernels would crash on it."""
@@ -50,7 +52,7 @@ class GatheredParameter(nn.Parameter):
     """Stands in for a sharded parameter, and shows that one's gradient and attributes."""
 
     _sharded: torch.Tensor
-    _aliases: list[weakref.ref[torch.Tensor]]
+    _aliases: _Aliases  # the group's
     _index: int
     _untracked: dict[int, torch.Tensor]  # the group's `.data` tensors, by index
 
@@ -59,8 +61,7 @@ class GatheredParameter(nn.Parameter):
         if torch.compiler.is_compiling() or compat.is_tracing():
             return view
         if type(view) is torch.Tensor and compat.shares_storage(view, self):
-            self._aliases[:] = [ref for ref in self._aliases if ref() is not None]
-            self._aliases.append(weakref.ref(view))
+            self._aliases[id(view)] = view
         return view
 
     def _data(self) -> torch.Tensor:
@@ -150,8 +151,9 @@ class GatheredWeights:
         self.tensors = tuple(map(self._stand_in, parameters, self.pieces))
         self._plain = [each for each in self.tensors if isinstance(each, GatheredParameter)]
         self._untracked: dict[int, torch.Tensor] = {}
+        self._aliases: _Aliases = weakref.WeakValueDictionary()
         for index, tensor in enumerate(self.tensors):
-            vars(tensor).update(_index=index, _untracked=self._untracked)
+            vars(tensor).update(_index=index, _untracked=self._untracked, _aliases=self._aliases)
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             vars(tensor)["_mfsdp_gathered"] = True
@@ -169,11 +171,6 @@ class GatheredWeights:
         compat.set_versions(self.tensors, self._versions)
         self._become(GatheredParameter, torch.Tensor)
 
-    def set_trainable(self, flags: list[bool]) -> None:
-        if flags != [tensor.requires_grad for tensor in self.tensors]:
-            for tensor, flag in zip(self.tensors, flags, strict=True):
-                tensor.requires_grad = flag
-
     def release(self) -> None:
         compat.set_versions(self.tensors, self._released_versions)
         compat.repoint_storage(self._storage, None)
@@ -182,9 +179,10 @@ class GatheredWeights:
     def take_edits(self) -> list[int]:
         """The indices of the parameters modified in place since the last call."""
         before, self._versions = self._versions, compat.versions(self.tensors)
+        if before == self._versions and not self._untracked:
+            return []
         edited = {index for index, data in self._untracked.items() if compat.take_version(data)}
-        if before != self._versions:
-            edited.update(i for i, version in enumerate(self._versions) if version != before[i])
+        edited.update(i for i, version in enumerate(self._versions) if version != before[i])
         for index in edited:
             tensor, piece = self.tensors[index], self.pieces[index]
             # set_() has moved it, as cuDNN does with the weights of an RNN.
@@ -198,9 +196,9 @@ class GatheredWeights:
     def _become(self, parameter_class: type, alias_class: type) -> None:
         for tensor in self._plain:
             tensor.__class__ = parameter_class
-            for ref in tensor._aliases:
-                if (alias := ref()) is not None:
-                    alias.__class__ = alias_class
+        if self._aliases:
+            for alias in self._aliases.values():
+                alias.__class__ = alias_class
 
     @staticmethod
     def _stand_in(parameter: ManagedParameter, piece: torch.Tensor) -> torch.Tensor:
@@ -211,5 +209,5 @@ class GatheredWeights:
             vars(foreign).update(user_attributes(parameter.sharded))
             return foreign
         tensor = GatheredParameter(piece, requires_grad=False)
-        vars(tensor).update(_sharded=parameter.sharded, _aliases=[])
+        vars(tensor).update(_sharded=parameter.sharded)
         return tensor

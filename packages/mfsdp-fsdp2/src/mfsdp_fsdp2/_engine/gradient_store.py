@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -16,6 +17,8 @@ from .master import Shard
 from .mesh import DataParallel
 from .parameter import ManagedParameter
 from .settings import Settings
+
+_sharded_gradient = operator.attrgetter("sharded.grad")
 
 
 class GradientStore:
@@ -37,7 +40,7 @@ class GradientStore:
         self._dtype = parameters[0].sharded.dtype
         self._shard: Shard | None = None
         self._tensors: list[ShardedDTensor] = []
-        self._idle_references: list[tuple[int, int, int]] = []
+        self._idle_references: list[tuple[int, ...]] = []
         self._idle_storage_users = 0
         self._is_blank = True  # the buffer holds leftovers that count as zeros
         self.is_withheld = False
@@ -53,7 +56,10 @@ class GradientStore:
         if self._shard is None:
             return everything
         was_withheld = self._restore()
-        cleared = [index for index in everything if not self._is_shown(index)]
+        if any(map(operator.is_, map(_sharded_gradient, self._parameters), self._tensors)):
+            cleared: Sequence[int] = [index for index in everything if not self._is_shown(index)]
+        else:
+            cleared = everything
         if cleared and self._is_kept_elsewhere(cleared):
             self._move(cleared, was_withheld)
         if len(cleared) == len(everything):
@@ -100,9 +106,7 @@ class GradientStore:
             if complete is not None and current is tensor:
                 tensor._defer(complete)
         self.is_withheld = complete is not None
-        for sharded in shown:
-            for hook in compat.post_accumulate_hooks(sharded):
-                hook(sharded)
+        compat.run_post_accumulate_hooks(shown)
 
     def _restore(self) -> bool:
         was_withheld, self.is_withheld = self.is_withheld, False
@@ -121,19 +125,21 @@ class GradientStore:
             and tensor._local_tensor is self._shard.locals[index]
         )
 
-    def _references(self, index: int) -> tuple[int, int, int]:
+    def _references(self) -> list[tuple[int, ...]]:
         assert self._shard is not None
-        return (
-            sys.getrefcount(self._tensors[index]),
-            compat.tensor_users(self._tensors[index]),
-            sys.getrefcount(self._shard.locals[index]),
+        counts = (
+            list(map(sys.getrefcount, self._tensors)),
+            map(compat.tensor_users, self._tensors),
+            map(sys.getrefcount, self._shard.locals),
         )
+        return list(zip(*counts, strict=True))
 
-    def _is_kept_elsewhere(self, cleared: list[int]) -> bool:
+    def _is_kept_elsewhere(self, cleared: Sequence[int]) -> bool:
         assert self._shard is not None
-        return compat.storage_users(self._shard.flat) != self._idle_storage_users or any(
-            self._references(index) != self._idle_references[index] for index in cleared
-        )
+        if compat.storage_users(self._shard.flat) != self._idle_storage_users:
+            return True
+        now, idle = self._references(), self._idle_references
+        return now != idle and any(now[index] != idle[index] for index in cleared)
 
     def _allocate(self) -> Shard:
         shard = self._shard = Shard(
@@ -143,11 +149,11 @@ class GradientStore:
             ShardedDTensor(local, each.sharding)
             for local, each in zip(shard.locals, self._parameters, strict=True)
         ]
-        self._idle_references = list(map(self._references, range(len(self._tensors))))
+        self._idle_references = self._references()
         self._idle_storage_users = compat.storage_users(shard.flat)
         return shard
 
-    def _move(self, cleared: list[int], was_withheld: bool) -> None:
+    def _move(self, cleared: Sequence[int], was_withheld: bool) -> None:
         """Leave the old buffer to whoever kept the cleared gradients."""
         old_tensors, gone = self._tensors, set(cleared)
         shard = self._allocate()

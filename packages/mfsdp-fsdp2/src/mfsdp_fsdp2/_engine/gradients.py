@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from .parameter import ManagedParameter
 from .settings import Settings
 from .slots import Slot, SlotPool
 from .streams import InFlight, streams_for
+from .timing import Waits, traced
 
 # Below this share of a group, trainable parameters get a layout of their own. Its shards are
 # uneven, which vendor kernels cannot accelerate, so a few frozen norms are not worth it.
@@ -30,8 +31,6 @@ class Gradients:
     - *partial*: reduce-scattered, but not yet summed over the replicas;
     - the *store*: fully reduced, and what `.grad` shows.
     """
-
-    label = ""
 
     def __init__(
         self,
@@ -49,7 +48,7 @@ class Gradients:
         self._layout, self._mesh, self._axes = layout, mesh, axes
         self._settings, self._pool = settings, pool
         self._streams = streams_for(mesh.device)
-        self._index = {each.key: index for index, each in enumerate(parameters)}
+        self._index = {each: index for index, each in enumerate(parameters)}
         self._dtype = settings.reduce_dtype(parameters[0].sharded.dtype)
         self.nbytes = DBuffer.numel(layout, axes, mesh.states(0)) * self._dtype.itemsize
         self.store = GradientStore(parameters, layout, mesh, settings)
@@ -58,6 +57,9 @@ class Gradients:
         self._local: dict[int, torch.Tensor] = {}
         self._partial: DBuffer | None = None
         self._in_flight: tuple[Slot, InFlight, bool] | None = None
+
+    def report_as(self, label: str, waits: Waits) -> None:
+        self._tag, self._waits = f"gradients of {label}", waits
 
     @property
     def received(self) -> bool:
@@ -80,35 +82,26 @@ class Gradients:
             if self._partial is not None:
                 self._partial.tensor(self.parameters[index].key).zero_()
 
-    def add(self, parameter: ManagedParameter, gradient: torch.Tensor) -> None:
-        index = self._index.get(parameter.key)
-        if index is None:  # frozen since the forward
-            return
-        gradient = parameter.piece_gradient(gradient.detach() if gradient.grad_fn else gradient)
-        self.used |= 1 << index
-        if (earlier := self._local.get(index)) is not None:
-            gradient = earlier.to(torch.promote_types(earlier.dtype, self._dtype)).add_(gradient)
-        self._local[index] = gradient
+    def add(self, found: Iterable[tuple[ManagedParameter, torch.Tensor | None]]) -> None:
+        for parameter, gradient in found:
+            # No index: frozen since the forward.
+            if gradient is None or (index := self._index.get(parameter)) is None:
+                continue
+            if gradient.requires_grad or gradient.is_sparse or parameter.model_parallel:
+                gradient = parameter.piece_gradient(gradient.detach())
+            self.used |= 1 << index
+            if (earlier := self._local.get(index)) is not None:
+                dtype = torch.promote_types(earlier.dtype, self._dtype)
+                gradient = earlier.to(dtype).add_(gradient)
+            self._local[index] = gradient
 
     def start_reduction(self, across_replicas: bool) -> None:
-        """Copy the local gradients into a slot, zeros for the rest, and send it off."""
         self.finish_reduction()
         slot = self._pool.take(self.nbytes)
-        full, pieces = slot.views(self, self._carve)
-        if self._settings.reduce_hook is not None:  # it sees the padding too
-            slot.memory[: self.nbytes].zero_()
-        if len(self._local) < len(pieces):
-            for index, piece in enumerate(pieces):
-                if index not in self._local:
-                    piece.zero_()
-        if self._local:
-            compat.foreach_copy([pieces[index] for index in self._local], [*self._local.values()])
-        self._local, self.has_local = {}, False
-        if (factor := self._early_factor()) != 1:
-            for lane in full.lanes:
-                lane.div_(factor)
+        full = traced("copy in", self._tag, self._fill, slot)
         final = across_replicas or len(self._axes) == 1
-        slot.last_use = self._streams.launch("reduce", lambda: self._reduce(full, final))
+        reduce = partial(self._reduce, full, final)
+        slot.last_use = self._streams.launch("reduce", self._tag, self._waits, reduce)
         self._in_flight = (slot, slot.last_use, final)
 
     def finish_reduction(self, keep: bool = True) -> None:
@@ -117,7 +110,7 @@ class Gradients:
         (slot, in_flight, final), self._in_flight = self._in_flight, None
         reduced = in_flight.wait_readable()
         if keep and final:
-            self._store(reduced, in_flight)
+            traced("store", self._tag, self._store, reduced, in_flight)
         elif keep:
             self._hold(reduced)
         self._pool.give_back(slot)
@@ -157,8 +150,24 @@ class Gradients:
         full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
         return full, [each.whole_piece(full) for each in self.parameters]
 
+    def _fill(self, slot: Slot) -> DBuffer:
+        """Move the local gradients into a slot, with zeros for the rest."""
+        full, pieces = slot.views(self, self._carve)
+        if self._settings.reduce_hook is not None:  # it sees the padding too
+            slot.memory[: self.nbytes].zero_()
+        if len(self._local) < len(pieces):
+            for index, piece in enumerate(pieces):
+                if index not in self._local:
+                    piece.zero_()
+        if self._local:
+            compat.foreach_copy([*map(pieces.__getitem__, self._local)], [*self._local.values()])
+        self._local, self.has_local = {}, False
+        if (factor := self._early_factor()) != 1:
+            for lane in full.lanes:
+                lane.div_(factor)
+        return full
+
     def _reduce(self, buffer: DBuffer, final: bool) -> Transition[DBuffer]:
-        tag = f"gradients of {self.label}"
         transition = Transition(buffer, [])
         for axis in range(len(self._axes) if final else 1):
             buffer = transition.wait()
@@ -166,7 +175,7 @@ class Gradients:
                 for lane, held in zip(buffer.lanes, self._partial.lanes, strict=True):
                     lane.add_(held)
             step = buffer.reduce_scatter if axis < self._mesh.depth else buffer.all_reduce
-            transition = step(tag=tag)
+            transition = step(tag=self._tag)
         return transition
 
     def _hold(self, reduced: DBuffer) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mfsdp_comm import DBuffer, QuantizedDBuffer, Transition
@@ -17,12 +19,23 @@ from .master import Master, Stamp
 from .mesh import DataParallel
 from .parameter import ManagedParameter
 from .payload import PlainPayload, QuantizedPayload
+from .registration import Registration
 from .routes import routes_for
 from .settings import Settings
 from .slots import Slot, SlotPool
 from .streams import InFlight, streams_for
+from .timing import Waits
 
 _serials = itertools.count()
+_is_trainable = operator.attrgetter("sharded.requires_grad")
+
+
+class _Views(NamedTuple):
+    """A group's payload in one slot."""
+
+    memory: torch.Tensor
+    levels: list[Any]  # the whole, then this rank's shard of it along each sharded axis in turn
+    nearby: Any  # the whole as the nearby ranks see it, if there are any
 
 
 class Group:
@@ -41,6 +54,8 @@ class Group:
         self.gradients: Gradients | None = None
         self.slot: Slot | None = None
         self.weights: GatheredWeights | None = None
+        self._views: _Views | None = None  # of `slot`
+        self._registration: Registration | None = None
         self._streams = streams_for(mesh.device)
         self._arriving: InFlight | None = None
         self._readable = False
@@ -51,8 +66,11 @@ class Group:
         self._stamp: Stamp | None = None
         self._trainable: list[bool] = []
 
-    def prepare(self, label: str, pool: SlotPool, on_gradient: Callable[..., None]) -> None:
-        self.label, self.pool, self._on_gradient = label, pool, on_gradient
+    def prepare(
+        self, label: str, pool: SlotPool, waits: Waits, on_gradient: Callable[..., None]
+    ) -> None:
+        self.label, self.pool, self._waits, self._on_gradient = label, pool, waits, on_gradient
+        self._registration = None
         self._routes = routes_for(self.mesh, self.settings)
         self.compute_dtype = self.settings.compute_dtype(self.parameters[0].sharded.dtype)
         contents = (self.layout, self.parameters, self.master, self.compute_dtype)
@@ -92,26 +110,29 @@ class Group:
     def start_gather(self, occasion: str) -> None:
         if self.slot is not None:
             return
-        self.slot = self.pool.reclaim(self._content)
-        if self.slot is None:
-            slot = self.slot = self.pool.take(self.nbytes)
+        reclaimed = self.pool.reclaim(self._content)
+        slot = self.slot = reclaimed or self.pool.take(self.nbytes)
+        views = self._views = slot.views(self._payload, self._carve)
+        if reclaimed is None:
+            tag = f"gather of {self.label}{occasion}"
+            gather = functools.partial(self._gather_into, views, tag)
             slot.last_use = self._arriving = self._streams.launch(
-                "gather", lambda: self._gather_into(slot, f"gather of {self.label}{occasion}")
+                "gather", tag, self._waits, gather
             )
 
     def finish_gather(self) -> None:
         """Order the current stream after the gather, and point the weights at it."""
         if self._readable:
             return
-        assert self.slot is not None and self._payload is not None
-        memory = self.slot.memory[: self.nbytes]
+        assert self.slot is not None and self._views is not None and self._payload is not None
+        memory, levels, nearby = self._views
         if self._arriving is not None:
             # Not just wait_readable(): peers read our part of the slot, and modules may edit it.
             self._arriving.wait()
-            self._arriving = None
-            self._payload.unpack(self._buffers(self.slot)[0], memory)
+            self._arriving = self.slot.last_use = None
+            self._payload.unpack(levels[0], memory)
             if not self._coarse_is_current:
-                self._keep_coarse_shard(self.slot)
+                self._keep_coarse_shard(nearby)
         if self.weights is None:
             carve = self._payload.carve
             self.weights = GatheredWeights(self.parameters, memory, carve, self._on_gradient)
@@ -130,33 +151,24 @@ class Group:
             assert self.weights is not None
             self.weights.release()
         self.pool.give_back(self.slot, self._content if reusable else None)
-        self.slot, self._readable = None, False
+        self.slot, self._views, self._readable = None, None, False
 
     def show(self) -> None:
         """Register the gathered parameters on the modules."""
-        assert self.weights is not None
+        if self._registration is None:
+            assert self.weights is not None
+            self._registration = Registration(self.parameters, self.weights.tensors)
         self.follow_trainability()
-        self.weights.set_trainable(self._trainable)
-        for parameter, tensor in zip(self.parameters, self.weights.tensors, strict=True):
-            compat.share_gradient_hooks(parameter.sharded, tensor)
-            for table, key in parameter.sites:
-                table[key] = tensor
+        self._registration.show(self._trainable)
 
     def hide(self) -> None:
-        """Register the sharded parameters again, frozen if the user froze the gathered ones."""
-        assert self.weights is not None
-        for parameter, tensor, trainable in zip(
-            self.parameters, self.weights.tensors, self._trainable, strict=True
-        ):
-            if tensor.requires_grad != trainable:
-                parameter.sharded.requires_grad = not trainable
-            for table, key in parameter.sites:
-                if table.get(key) is tensor:
-                    table[key] = parameter.sharded
+        """Register the sharded parameters again."""
+        assert self._registration is not None
+        self._registration.hide()
 
     def store_edits(self) -> None:
         """Carry in-place edits of gathered parameters to the master."""
-        assert self.weights is not None and self._payload is not None and self.slot is not None
+        assert self.weights is not None and self._payload is not None and self._views is not None
         edited = self.weights.take_edits()
         for index in edited:
             parameter, piece = self.parameters[index], self.weights.pieces[index]
@@ -171,12 +183,12 @@ class Group:
             # Elements left alone keep the precision that the compute dtype rounded away.
             local.copy_(torch.where(values == local.to(values.dtype), local, values))
             if parameter.dim:
-                parameter.whole_piece(self._buffers(self.slot)[0]).copy_(piece)
+                parameter.whole_piece(self._views.levels[0]).copy_(piece)
         if edited:
-            self._keep_coarse_shard(self.slot)
+            self._keep_coarse_shard(self._views.nearby)
 
     def follow_trainability(self) -> None:
-        trainable = [each.sharded.requires_grad for each in self.parameters]
+        trainable = list(map(_is_trainable, self.parameters))
         if trainable != self._trainable:
             self.drop_gradients()
             self._trainable = trainable
@@ -185,7 +197,7 @@ class Group:
                 self.gradients = Gradients(
                     chosen, self.layout, self.mesh, self._routes.reduce, self.settings, self.pool
                 )
-                self.gradients.label = self.label
+                self.gradients.report_as(self.label, self._waits)
 
     def drop_gradients(self) -> None:
         """Stop managing gradients. Those that parameters hold stay with them, complete."""
@@ -197,12 +209,12 @@ class Group:
         """Take what autograd left on the gathered parameters."""
         if self.weights is None:
             return
-        for parameter, tensor in zip(self.parameters, self.weights.tensors, strict=True):
-            gradient = compat.raw_grad.__get__(tensor)
-            if gradient is not None:
-                compat.raw_grad.__set__(tensor, None)
-                if keep and self.gradients is not None:
-                    self.gradients.add(parameter, gradient)
+        tensors = self.weights.tensors
+        found = list(map(compat.raw_grad.__get__, tensors))
+        for tensor in tensors:
+            compat.raw_grad.__set__(tensor, None)
+        if keep and self.gradients is not None:
+            self.gradients.add(zip(self.parameters, found, strict=True))
 
     def part(self, parameters: Sequence[ManagedParameter]) -> Group:
         """A group of some of the parameters, whose rows stay where they are."""
@@ -229,39 +241,32 @@ class Group:
             ],
         ]
 
-    def _buffers(self, slot: Slot) -> tuple[Any, Any]:
-        """The payload in a slot, as seen from the mesh's axes and from the nearby ranks."""
+    def _carve(self, memory: torch.Tensor) -> _Views:
         payload, (gather, _, nearby) = self._payload, self._routes
         assert payload is not None
-        return slot.views(
-            payload,
-            lambda memory: (
-                payload.buffer(memory, gather),
-                payload.buffer(memory, [nearby]) if nearby else None,
-            ),
-        )
+        levels = [payload.buffer(memory, gather)]
+        for _ in range(self.mesh.depth):
+            levels.append(levels[-1].shard)
+        return _Views(memory[: self.nbytes], levels, nearby and payload.buffer(memory, [nearby]))
 
-    def _gather_into(self, slot: Slot, tag: str) -> Transition[Any]:
+    def _gather_into(self, views: _Views, tag: str) -> Transition[Any]:
         """Copy our own shard to its place in the slot, and let the peers' fill the rest."""
         assert self._payload is not None
-        full, nearby = self._buffers(slot)
+        transition: Transition[Any] | None = None
         if self._coarse_is_current:
-            nearby.shard.copy_(self._coarse)
-            levels = [nearby]
+            views.nearby.shard.copy_(self._coarse)
+            transition = views.nearby.all_gather(tag=tag)
         else:
-            levels = [full]
-            for _ in range(self.mesh.depth):
-                levels.append(levels[-1].shard)
             self._stamp = self.master.stamp()
-            self._payload.fill(levels.pop(), self._stamp)
-        transition: Transition[Any] = Transition(full, [])
-        for level in reversed(levels):
-            transition.wait()
-            transition = level.all_gather(tag=tag)
-        return transition
+            self._payload.fill(views.levels[-1], self._stamp)
+            for level in views.levels[-2::-1]:
+                if transition is not None:
+                    transition.wait()
+                transition = level.all_gather(tag=tag)
+        return transition or Transition(views.levels[0], [])
 
-    def _keep_coarse_shard(self, slot: Slot) -> None:
-        if (nearby := self._buffers(slot)[1]) is None:
+    def _keep_coarse_shard(self, nearby: Any) -> None:
+        if nearby is None:
             return
         if self._coarse is None:
             self._coarse = nearby.shard.clone()

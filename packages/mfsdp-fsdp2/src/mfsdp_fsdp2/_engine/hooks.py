@@ -12,6 +12,7 @@ from .. import _torch_compat as compat
 from .._tensor import shard_like, sharding_of
 from . import backward, forward
 from .inventory import adopt_replacements
+from .timing import traced
 from .unit import UNIT, Unit, units_in
 
 OWNER = "_mfsdp_hooks"  # the attribute of every managed module that leads to its unit
@@ -64,11 +65,11 @@ class Hooks:
 
     @compat.never_compiled
     def _pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return forward.enter(self.unit, args, kwargs)
+        return traced("before forward of", self.unit.name, forward.enter, self.unit, args, kwargs)
 
     @compat.never_compiled
     def _post_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return forward.leave(self.unit, output)
+        return traced("after forward of", self.unit.name, forward.leave, self.unit, output)
 
     def _show_shards(self, *_: Any, **__: Any) -> None:
         """State dictionaries hold the master, whatever the modules were computing with."""

@@ -19,6 +19,7 @@ from .mesh import DataParallel
 from .slot_plan import plan_slots
 from .slots import SlotPool, shared_pool
 from .streams import streams_for
+from .timing import traced
 from .unit import Unit, living
 
 _models = 0
@@ -33,6 +34,7 @@ class Root:
         self._suffix: str | None = None
         self._is_evaluating = False
         self.post_optimizer_event: Any = None
+        self.waits = streams_for(unit.mesh.device).new_waits()
 
     def units(self) -> list[Unit]:
         return living(self._units)
@@ -135,7 +137,7 @@ class Root:
             group.mesh.take_first_rank(group.master.shard.flat, first_axis=group.mesh.depth)
             part = f", group {index}" if len(unit.groups) > 1 else ""
             label = f"{unit.name}{part}{self._suffix}"
-            group.prepare(label, self.pools[group.mesh.backend], on_gradient)
+            group.prepare(label, self.pools[group.mesh.backend], self.waits, on_gradient)
 
     def _forget_stale_weights(self, votes: bool) -> None:
         """A rank can edit its own rows without the others knowing, so ranks vote."""
@@ -159,7 +161,8 @@ class Root:
         # Hashes of integers and floats, unlike those of strings, are equal in all processes.
         digest = hash(tuple(group.fingerprint() for group in groups))
         mine = [digest, *[[f"{each.used:x}", each.received] for each in all_gradients]]
-        answers = [answer for answer, _ in mesh.exchange(mine, tag)]
+        exchange = functools.partial(mesh.exchange, mine, tag)
+        answers = [answer for answer, _ in traced("wait for", tag, self.waits.time, exchange)]
         if any(answer[0] != digest for answer in answers):
             facts = list(itertools.chain.from_iterable(group.facts() for group in groups))
             raise RuntimeError(

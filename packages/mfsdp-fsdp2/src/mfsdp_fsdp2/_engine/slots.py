@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from .streams import InFlight
 
 _Views = TypeVar("_Views")
 _ALIGNMENT = 256
+_size = operator.attrgetter("nbytes")
 
 
 class Slot:
@@ -63,14 +65,14 @@ class SlotPool:
             self._free.extend(map(self._allocate, missing))
 
     def has_room(self, nbytes: int) -> bool:
-        return any(slot.nbytes >= nbytes for slot in self._free)
+        return max(map(_size, self._free), default=-1) >= nbytes
 
     def take(self, nbytes: int) -> Slot:
         """The smallest free slot that fits, ready to be written. Allocates if there is none."""
         fitting = [slot for slot in self._free if slot.nbytes >= nbytes]
         if not fitting:
             return self._allocate(_rounded(nbytes))
-        slot = min(fitting, key=lambda slot: (slot.nbytes, slot.content is not None))
+        slot = min(fitting, key=_preference) if len(fitting) > 1 else fitting[0]
         self._free.remove(slot)
         if slot.last_use is not None:
             slot.last_use.wait()
@@ -106,6 +108,10 @@ def shared_pool(backend: Backend) -> SlotPool:
     if pool is None or not all(alive):
         pool = _pools[backend] = SlotPool(backend)
     return pool
+
+
+def _preference(slot: Slot) -> tuple[int, bool]:
+    return slot.nbytes, slot.content is not None
 
 
 def _rounded(nbytes: int) -> int:

@@ -9,21 +9,34 @@ from typing import Any
 import torch
 from mfsdp_comm import Transition
 
+from .timing import DeviceWaits, HostWaits, Waits, traced
+
 
 class InFlight:
     """Work on a side stream that ends in a collective. Waiting orders the current stream."""
 
-    def __init__(self, transition: Transition[Any], join: Callable[[], None]) -> None:
-        self._transition = transition
-        self._join = join
+    __slots__ = ("_join", "_subject", "_transition", "_waits")
+
+    def __init__(
+        self,
+        transition: Transition[Any],
+        join: Callable[[], None] | None,
+        subject: str,
+        waits: Waits,
+    ) -> None:
+        self._transition, self._join = transition, join
+        self._subject, self._waits = subject, waits
 
     def wait_readable(self) -> Any:
-        self._join()
-        return self._transition.wait_readable()
+        return self._await(self._transition.wait_readable)
 
     def wait(self) -> Any:
-        self._join()
-        return self._transition.wait()
+        return self._await(self._transition.wait)
+
+    def _await(self, wait: Callable[[], Any]) -> Any:
+        if (join := self._join) is not None:
+            wait = functools.partial(_in_turn, join, wait)
+        return traced("wait for", self._subject, self._waits.time, wait)
 
 
 class Streams:
@@ -33,7 +46,12 @@ class Streams:
         self._module = device_module
         self._sides: dict[str, Any] = {}
 
-    def launch(self, side: str, work: Callable[[], Transition[Any]]) -> InFlight:
+    def new_waits(self) -> Waits:
+        return HostWaits() if self._module is None else DeviceWaits(self._module)
+
+    def launch(
+        self, side: str, subject: str, waits: Waits, work: Callable[[], Transition[Any]]
+    ) -> InFlight:
         """Run `work` on a side stream, after all that the current stream holds so far.
 
         That one rule orders a gather after the optimizer step, and after the computation that
@@ -42,15 +60,17 @@ class Streams:
         """
         module = self._module
         if module is None:
-            return InFlight(work(), _nothing)
+            # With no side stream, starting the work holds up computation too.
+            return InFlight(traced("launch", subject, waits.time, work), None, subject, waits)
         if side not in self._sides:
             self._sides[side] = module.Stream(priority=-1)
         stream = self._sides[side]
         stream.wait_stream(module.current_stream())
         with module.stream(stream):
-            transition = work()
+            transition = traced("launch", subject, work)
             done = stream.record_event()
-        return InFlight(transition, lambda: module.current_stream().wait_event(done))
+        join = functools.partial(self.wait_event, done)
+        return InFlight(transition, join, subject, waits)
 
     def run_on(self, stream: Any | None, work: Callable[[], None]) -> None:
         """Run `work` on a user's stream, in order with the current one."""
@@ -75,5 +95,6 @@ def streams_for(device: torch.device) -> Streams:
     return Streams(None if device.type == "cpu" else torch.get_device_module(device))
 
 
-def _nothing() -> None:
-    pass
+def _in_turn(first: Callable[[], None], second: Callable[[], Any]) -> Any:
+    first()
+    return second()
