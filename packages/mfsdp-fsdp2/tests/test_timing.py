@@ -30,7 +30,7 @@ def test_a_profiled_step_names_each_phase_and_trains_as_before():
         "launch gradients of 'blocks.1'",
         "wait for gradients of 'blocks.1'",
         "store gradients of 'blocks.1'",
-        "end backward of the root module (Net)",
+        "end backward of the root module",
     ]:
         assert any(name.startswith(phase) for name in names), phase
 

@@ -197,6 +197,36 @@ def test_gradient_memory_is_reused_once_released():
 
 
 @on_ranks()
+def test_cleared_gradients_take_no_memory_until_backward_reaches_them():
+    twins, sizes = Twins(), []
+    twins.backward()
+    storage = weakref.ref(twins.model.blocks[0].up.weight.grad._local_tensor.untyped_storage())
+    twins.step()
+    block = twins.model.blocks[1]
+    block.up.register_forward_pre_hook(lambda *_: sizes.append(storage().nbytes()))
+    block.up.register_full_backward_pre_hook(lambda *_: sizes.append(storage().nbytes()))
+    twins.backward()
+    assert sizes == [0, 0]
+    twins.backward()
+    assert min(sizes[2:]) > 0
+    twins.step()
+
+
+@on_ranks()
+def test_a_gradient_given_other_memory_leaves_both_memories_to_the_user():
+    twins = Twins()
+    twins.backward()
+    gradient = twins.model.head.weight.grad
+    kept = gradient.to_local()
+    before = kept.clone()
+    gradient.data = gradient.clone()
+    del gradient
+    twins.step()
+    twins.train(2)
+    assert_same(kept, before, atol=0, rtol=0)
+
+
+@on_ranks()
 def test_blocks_without_a_sharded_parent_share_slots():
     def shard(model):
         for block in model.blocks:

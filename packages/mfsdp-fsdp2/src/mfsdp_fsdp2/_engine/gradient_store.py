@@ -18,14 +18,15 @@ from .mesh import DataParallel
 from .parameter import ManagedParameter
 from .settings import Settings
 
-_sharded_gradient = operator.attrgetter("sharded.grad")
+_local_tensor = operator.attrgetter("_local_tensor")
 
 
 class GradientStore:
-    """One buffer and one `.grad` tensor per parameter, reused from step to step.
+    """One buffer, and one `.grad` tensor per parameter. The tensors serve step after step.
 
-    They are ours to overwrite only once the user has let go: someone who keeps an old gradient
-    after zero_grad() keeps its memory too, and we move on to a new buffer.
+    Once the user has cleared them all, the buffer is *vacant*: its memory is free for activations
+    until backward reaches the group. Someone who keeps an old gradient after zero_grad() keeps its
+    memory too, and we move on to a new buffer.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class GradientStore:
         self._idle_references: list[tuple[int, ...]] = []
         self._idle_storage_users = 0
         self._is_blank = True  # the buffer holds leftovers that count as zeros
+        self._is_vacant = False
         self.is_withheld = False
 
     @property
@@ -50,16 +52,25 @@ class GradientStore:
         states = self._mesh.states(self._mesh.depth)
         return DBuffer.numel(self._layout, self._mesh.axes, states) * self._dtype.itemsize
 
+    def vacate_if_cleared(self) -> bool:
+        """Free the memory if nothing but this object can reach it. Returns whether it is free."""
+        # Pinned memory is slow to allocate, and activations could not use it.
+        if self._is_vacant or self._shard is None or self.is_withheld or self._settings.offload:
+            return self._is_vacant
+        storage, everything = self._shard.flat.untyped_storage(), range(len(self._tensors))
+        # A `.grad` that is still set counts as kept, and so does a NumPy array.
+        if storage.resizable() and not self._is_kept_elsewhere(everything):
+            storage.resize_(0)
+            self._is_vacant = self._is_blank = True
+        return self._is_vacant
+
     def reopen(self) -> Sequence[int]:
         """Get ready for more gradients. Returns the indices of those that the user cleared."""
         everything = range(len(self._parameters))
-        if self._shard is None:
+        if self._shard is None or self.vacate_if_cleared():
             return everything
         was_withheld = self._restore()
-        if any(map(operator.is_, map(_sharded_gradient, self._parameters), self._tensors)):
-            cleared: Sequence[int] = [index for index in everything if not self._is_shown(index)]
-        else:
-            cleared = everything
+        cleared = [index for index in everything if not self._is_shown(index)]
         if cleared and self._is_kept_elsewhere(cleared):
             self._move(cleared, was_withheld)
         if len(cleared) == len(everything):
@@ -70,7 +81,7 @@ class GradientStore:
         return cleared
 
     def add(self, reduced: DBuffer, scale: float) -> None:
-        shard = self._shard or self._allocate()
+        shard = self._occupy()
         if shard.matches_layout:
             pairs = zip(shard.buffer.lanes, reduced.lanes, strict=True)
         else:
@@ -88,9 +99,9 @@ class GradientStore:
 
     def publish(self, used: int, complete: Callable[[], None] | None) -> None:
         """Set `.grad` on the parameters in `used`; with `complete`, a read must call it first."""
-        if not used and self._shard is None:
+        if not used and (self._shard is None or self._is_vacant):
             return
-        shard = self._shard or self._allocate()
+        shard = self._occupy()
         if used and self._is_blank:
             shard.flat.zero_()
             self._is_blank = False
@@ -138,8 +149,17 @@ class GradientStore:
         assert self._shard is not None
         if compat.storage_users(self._shard.flat) != self._idle_storage_users:
             return True
+        if not all(map(operator.is_, map(_local_tensor, self._tensors), self._shard.locals)):
+            return True  # the user gave a gradient other memory
         now, idle = self._references(), self._idle_references
         return now != idle and any(now[index] != idle[index] for index in cleared)
+
+    def _occupy(self) -> Shard:
+        shard = self._shard or self._allocate()
+        if self._is_vacant:
+            shard.flat.untyped_storage().resize_(shard.flat.nbytes)
+            self._is_vacant = False
+        return shard
 
     def _allocate(self) -> Shard:
         shard = self._shard = Shard(
