@@ -23,7 +23,7 @@ if importlib.util.find_spec("torchrec") is None:
     pytest.skip("needs TorchRec: run ./nox -s torchrec", allow_module_level=True)
 
 import torchrec
-from mfsdp_reshard import _mover
+from mfsdp_reshard import _copier
 from mfsdp_reshard._bench import tables as bench_tables
 from mfsdp_reshard.torchrec import _state, _torchrec_compat, reshard
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -240,7 +240,7 @@ def faults():
     ]:
         with pytest.raises(LayoutError, match=message):
             reshard(model, plan)
-    stages = [(_torchrec_compat, "build"), (_mover.Mover, "_keep"), (_state.Merge, "apply")]
+    stages = [(_torchrec_compat, "build"), (_copier.Copier, "keep"), (_state.Merge, "apply")]
     for seed, (owner, name) in enumerate(stages):
         real = getattr(owner, name)
         broken = mock.Mock(side_effect=MemoryError("injected"))

@@ -67,7 +67,7 @@ def test_closing_releases_mappings_and_descriptors(name):
 
 
 def files_that_other_users_could_open():
-    from mfsdp_comm._shm.memory import offer
+    from mfsdp_comm.host_memory import offer
 
     with offer(4096) as ticket:
         mode = os.stat(ticket.split()[1]).st_mode & 0o777

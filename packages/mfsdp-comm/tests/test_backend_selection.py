@@ -66,7 +66,7 @@ def opened_with_rank_1_elsewhere(name, obstacle):
         "arm": mock.patch.object(platform, "machine", return_value="aarch64"),
         "other host": mock.patch.object(os, "readlink", return_value="/var/log/unrelated"),
         "no memfd": mock.patch(
-            "mfsdp_comm._shm.memory._memfd_create", side_effect=PermissionError("denied")
+            "mfsdp_comm.host_memory._memfd_create", side_effect=PermissionError("denied")
         ),
     }
     if dist.get_rank() == 0 and obstacle != "no memfd":

@@ -96,5 +96,11 @@ def test_the_benchmark_times_every_rival():
     )
 
     times = json.loads(result.stdout)["milliseconds"]["large"]
-    assert {"transfer", "kept plan", "raw exchange", "redistribute"} <= times.keys()
+    assert {
+        "transfer",
+        "transfer over gloo",
+        "kept plan",
+        "raw exchange",
+        "redistribute",
+    } <= times.keys()
     assert min(times.values()) > 0

@@ -10,7 +10,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from mfsdp_comm.testing import RankDied, RankPool, ranks
-from mfsdp_reshard import LayoutError, ReshardError, _mover, _transfer, plan_transfer, transfer
+from mfsdp_reshard import (
+    LayoutError,
+    ReshardError,
+    _copier,
+    _mover,
+    _transfer,
+    plan_transfer,
+    transfer,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -148,12 +156,12 @@ def test_a_kept_plan_refuses_other_layouts_and_other_plans():
 STAGES = {
     "inspect": (_transfer, "_inspect", 1),
     "plan": (_transfer, "plan_rank", 1),
-    "allocate": (_mover, "_allocate", 2),
-    "pack": (_mover.Mover, "_pack", 3),
-    "keep": (_mover.Mover, "_keep", 3),
+    "allocate": (_mover, "_allocate", 1),
+    "pack": (_copier.Copier, "pack", 3),
+    "keep": (_copier.Copier, "keep", 3),
     "post": (dist, "batch_isend_irecv", 3),
     "wait": (_mover.Mover, "_land", 2),
-    "unpack": (_mover.Mover, "_unpack", 3),
+    "unpack": (_copier.Copier, "unpack", 3),
     "last vote": (_mover.Mover, "run", 0),
 }
 
@@ -172,7 +180,8 @@ def failing(owner, name, at_call, error):
     return mock.patch.object(owner, name, stand_in)
 
 
-def fail(stage, culprit, error):
+def fail(stage, culprit, error, nodes="aaa"):
+    os.environ["MFSDP_NODE"] = nodes[dist.get_rank()]
     source, destination = fresh()
     # Another dtype needs unpacking, and a cap of its own a new plan.
     wider = {"w": spread(torch.zeros_like(FULL).double(), Shard(1))}
@@ -188,10 +197,11 @@ def fail(stage, culprit, error):
     return str(caught.value)
 
 
+@pytest.mark.parametrize("nodes", ["aaa", "abc"])
 @pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_failure_at_any_stage_raises_on_all_ranks(stage, culprit):
-    for message in ranks(3).run(fail, stage, culprit, MemoryError("injected")):
+def test_a_failure_at_any_stage_raises_on_all_ranks(stage, culprit, nodes):
+    for message in ranks(3).run(fail, stage, culprit, MemoryError("injected"), nodes):
         assert f"rank {culprit}: MemoryError: injected" in message
 
 
@@ -213,7 +223,9 @@ def test_a_failing_progress_function_raises_on_all_ranks():
     ranks(3).run(fail_in_progress)
 
 
-def die_midway():
+def die_midway(nodes):
+    os.environ["MFSDP_NODE"] = nodes[dist.get_rank()]
+
     def progress(done, total):
         if dist.get_rank() == 1 and done > total // 2:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -225,8 +237,9 @@ def die_midway():
         return torch.equal(source["w"].to_local(), spread(FULL, Shard(0)).to_local())
 
 
-def test_survivors_of_a_killed_rank_raise_and_keep_their_source():
-    assert RankPool(3).run_each(die_midway) == [True, RankDied(-signal.SIGKILL), True]
+@pytest.mark.parametrize("nodes", ["aaa", "abc"])
+def test_survivors_of_a_killed_rank_raise_and_keep_their_source(nodes):
+    assert RankPool(3).run_each(die_midway, nodes) == [True, RankDied(-signal.SIGKILL), True]
 
 
 def outsider():

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,14 @@ class Holdings:
         """Whether any of a destination's boxes is also the source's, and must not be written."""
         self._views: dict[object, list[torch.Tensor]] = {}
         self._room = _VIEWS_REMEMBERED if remembers_views else 0
+
+    @cached_property
+    def parts(self) -> list[torch.Tensor]:
+        return [part for parts in self.locals.values() for part in parts]
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return {part.device for part in self.parts}
 
     def form(self, position: int) -> Form | None:
         return self.manifest.forms[self.manifest.index[position]]

@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import struct
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ import torch.distributed as dist
 
 from . import _torch_compat as compat
 from ._errors import LayoutError, ReshardError, by_rank
+from ._outboxes import Outboxes
 from ._recall import Recall
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ _INLINE_BYTES = 248
 _FRAME = struct.Struct(f"<Q{_INLINE_BYTES}s")
 _UNANSWERED_TAG = 1
 _MAX_REASON_CHARACTERS = 2000
+_LONGEST_SLEEP, _PROBE_SECONDS = 0.005, 0.25
 
 _lines: dict[dist.ProcessGroup, "Line"] = {}
 # A forked child must never destroy its copy of a gloo group: that joins threads it does not have.
@@ -64,6 +67,7 @@ class Line:
         self.plans: dict[str, Any] = {}
         """The latest transfer plans by digest, oldest first."""
         self.recall = Recall(self.global_ranks)
+        self.outboxes = Outboxes()
         store = compat.store_of(group)
         # Counted in the store, which can outlive this process's groups and keeps their old keys.
         generation = store.add(f"mfsdp-reshard/generation/{self.rank}", 1)
@@ -109,6 +113,18 @@ class Line:
             padded = self._gather(payload.ljust(longest))
             return [each[:size] for each, (size, _) in zip(padded, frames, strict=True)]
 
+    def wait_for(self, peer: int, is_done: Callable[[], bool]) -> None:
+        """Poll for something that `peer` does. Raises if it has left, or at the group's timeout."""
+        started = probed = time.monotonic()
+        while not is_done():
+            now = time.monotonic()
+            time.sleep(min((now - started) / 16, _LONGEST_SLEEP))
+            if now - probed > _PROBE_SECONDS:
+                probed = now
+                self._listen_in_vain(peer)
+                if now - started > compat.timeout_of(self.group).total_seconds():
+                    raise TimeoutError(f"Timed out waiting for rank {self.global_ranks[peer]}.")
+
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
         """An error in here leaves ranks out of step, so it cuts the line and they all raise."""
@@ -132,6 +148,7 @@ class Line:
 
     def close(self) -> None:
         self.plans.clear()
+        self.outboxes.close()
         del _lines[self.group]
         compat.forget_private_group(self.gloo)
 
@@ -143,10 +160,13 @@ class Line:
         for peer in range(len(self.global_ranks)):
             if peer != self.rank:
                 with contextlib.suppress(RuntimeError):
-                    work = self.gloo.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
-                    work.wait(timedelta(milliseconds=1))
+                    self._listen_in_vain(peer).wait(timedelta(milliseconds=1))
         self.close()
         return reason
+
+    def _listen_in_vain(self, peer: int) -> Any:
+        """Post a receive that nobody answers. It raises if the connection is closed."""
+        return self.gloo.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
 
     def _gather(self, payload: bytes) -> list[bytes]:
         gathered = torch.empty(

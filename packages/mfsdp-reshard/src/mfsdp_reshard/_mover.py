@@ -1,6 +1,6 @@
 """Carries out one rank's schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -8,12 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _torch_compat as compat
-from ._aliasing import same_view
-from ._holdings import Holdings
+from ._copier import Copier
 from ._line import Line
-from ._planner.boxes import Box, extents, volume
-from ._planner.schedule import WAVE, WINDOW, Keep, Message, Origin, Round, Schedule, Segment
+from ._outboxes import Outbox
+from ._planner.schedule import WAVE, WINDOW, Message, Round, Schedule
 
 
 @dataclass
@@ -26,6 +24,8 @@ class _Wave:
     phase: int
     operations: list[dist.P2POp] = field(default_factory=list)
     to_unpack: list[tuple[Message, torch.Tensor]] = field(default_factory=list)
+    to_fetch: dict[int, Message] = field(default_factory=dict)
+    """Messages in neighbours' outboxes, by the operation that receives their place."""
     works: list[Any] = field(default_factory=list)
     nbytes: int = 0
 
@@ -35,43 +35,48 @@ class Mover:
 
     A rank whose own work fails goes on sending and receiving messages of the right sizes, so that
     no peer is left waiting, and raises at the end.
+
+    To a neighbour that maps its outbox, a rank sends just the message's place there.
     """
 
-    def __init__(
-        self, schedule: Schedule, source: Holdings, destination: Holdings, device: torch.device
-    ) -> None:
-        self._schedule, self._source, self._destination = schedule, source, destination
-        self._device = device
+    def __init__(self, schedule: Schedule, copier: Copier, outbox: Outbox | None) -> None:
+        self._schedule, self._copier, self._outbox = schedule, copier, outbox
+        device = self._device = copier.device
         # Round n has row n % WINDOW, which is free once the wave before the last is unpacked.
-        rows = min(WINDOW, len(schedule.rounds))
-        self._send_slots = _allocate(rows, schedule.send_slot_bytes, device)
+        rows, width = schedule.slots, schedule.send_slot_bytes
+        if outbox is None:
+            self._send_slots = _allocate(rows, width, device)
+        else:
+            self._send_slots = outbox.messages[: rows * width].view(rows, width)
         self._receive_slots = _allocate(rows, schedule.receive_slot_bytes, device)
+        self._readers: dict[int, int] = {}  # The neighbour that each row was last packed for.
+        self._kept = 0
         self._failure: Exception | None = None
 
     @torch.inference_mode()
-    def run(self, line: Line, advance: Callable[[int], None]) -> None:
+    def run(
+        self, line: Line, outboxes: Mapping[int, Outbox], advance: Callable[[int], None]
+    ) -> None:
         """`advance` is told each number of bytes kept, sent or received."""
-        group = line.gloo if self._device.type == "cpu" else line.group
-        waves, keeps, kept = self._waves(), self._schedule.keeps, 0
+        self._group = line.gloo if self._device.type == "cpu" else line.group
+        self._line, self._outboxes = line, outboxes
+        self._advance = advance
         flying = _Wave(phase=0)
         with line.guard():
-            for number, (phase, rounds) in enumerate(waves, 1):
+            for phase, rounds in self._waves():
                 if flying.phase < phase:
                     # This phase passes on what the last one writes to the destination.
                     self._land(flying)
-                    self._finish(flying, advance)
+                    self._finish(flying)
                     flying = _Wave(phase)
-                landed, flying = flying, self._prepare(phase, rounds, group)
+                landed, flying = flying, self._prepare(phase, rounds)
                 self._land(landed)
                 flying.works = dist.batch_isend_irecv(flying.operations)
                 # Unpacking, local copies and packing fill the time that a wave is on the wire.
-                self._finish(landed, advance)
-                due = len(keeps) * number // len(waves)
-                self._attempt(self._keep, keeps[kept:due], advance)
-                kept = due
-            self._attempt(self._keep, keeps[kept:], advance)
+                self._finish(landed)
+            self._keep_until(len(self._schedule.keeps))
             self._land(flying)
-            self._finish(flying, advance)
+            self._finish(flying)
         if self._failure is not None:
             try:
                 raise self._failure
@@ -100,75 +105,70 @@ class Mover:
             waves += [(phase, rounds[at : at + size]) for at in range(0, len(rounds), size)]
         return waves
 
-    def _prepare(
-        self, phase: int, rounds: list[tuple[int, Round]], group: dist.ProcessGroup
-    ) -> _Wave:
-        wave, sends, receives = _Wave(phase), [], []
-        for number, current in rounds:
-            if message := current.send:
-                if (buffer := self._attempt(self._in_place, message)) is None:
-                    buffer = self._send_slots[number % WINDOW, : message.nbytes]
-                    self._attempt(self._pack, message, buffer)
-                sends.append(dist.P2POp(dist.isend, buffer, group=group, group_peer=message.peer))
-                wave.nbytes += message.payload_bytes
-            if message := current.receive:
-                if (buffer := self._attempt(self._in_place, message)) is None:
-                    buffer = self._receive_slots[number % WINDOW, : message.nbytes]
-                    wave.to_unpack.append((message, buffer))
-                receives.append(
-                    dist.P2POp(dist.irecv, buffer, group=group, group_peer=message.peer)
-                )
-                wave.nbytes += message.payload_bytes
-        wave.operations = sends + receives
+    def _prepare(self, phase: int, rounds: list[tuple[int, Round]]) -> _Wave:
+        wave = _Wave(phase)
+        for number, (_, send, receive) in rounds:
+            if send:
+                self._add(wave, dist.isend, send, self._outgoing(send, number % WINDOW))
+            if receive:
+                self._add(wave, dist.irecv, receive, self._incoming(receive, number % WINDOW, wave))
+            # What stays usually lies beside what was just packed, so it is still in the cache.
+            self._keep_until(len(self._schedule.keeps) * (number + 1) // len(self._schedule.rounds))
         return wave
 
+    def _add(self, wave: _Wave, call: Any, message: Message, buffer: torch.Tensor) -> None:
+        wave.operations.append(dist.P2POp(call, buffer, group=self._group, group_peer=message.peer))
+        wave.nbytes += message.payload_bytes
+
+    def _outgoing(self, message: Message, row: int) -> torch.Tensor:
+        is_near = message.peer in self._outboxes
+        buffer: torch.Tensor | None = (
+            None if is_near else self._attempt(self._copier.in_place, message)
+        )
+        if buffer is None:
+            self._take_back(row)
+            buffer = self._send_slots[row, : message.nbytes]
+            self._attempt(self._copier.pack, message, buffer)
+        if not is_near:
+            return buffer
+        assert self._outbox is not None
+        self._outbox.unread[row], self._readers[row] = True, message.peer
+        return torch.tensor([row, row * self._schedule.send_slot_bytes], device="cpu")
+
+    def _take_back(self, row: int) -> None:
+        if (outbox := self._outbox) is not None and row in self._readers:
+            self._line.wait_for(self._readers.pop(row), lambda: not outbox.unread[row])
+
+    def _incoming(self, message: Message, row: int, wave: _Wave) -> torch.Tensor:
+        if message.peer in self._outboxes:
+            wave.to_fetch[len(wave.operations)] = message
+            return torch.empty(2, dtype=torch.int64, device="cpu")
+        buffer: torch.Tensor | None = self._attempt(self._copier.in_place, message)
+        if buffer is None:
+            buffer = self._receive_slots[row, : message.nbytes]
+            wave.to_unpack.append((message, buffer))
+        return buffer
+
     def _land(self, wave: _Wave) -> None:
-        for work in wave.works:
+        """In the order of rounds: holding a slot until a later round could deadlock."""
+        for position, work in enumerate(wave.works):
             work.wait()
+            if message := wave.to_fetch.get(position):
+                outbox = self._outboxes[message.peer]
+                row, offset = wave.operations[position].tensor.tolist()
+                self._attempt(self._copier.unpack, message, outbox.messages[offset:])
+                outbox.unread[row] = False
 
-    def _finish(self, wave: _Wave, advance: Callable[[int], None]) -> None:
+    def _finish(self, wave: _Wave) -> None:
         for message, buffer in wave.to_unpack:
-            self._attempt(self._unpack, message, buffer)
+            self._attempt(self._copier.unpack, message, buffer)
         if wave.nbytes:
-            self._attempt(advance, wave.nbytes)
+            self._attempt(self._advance, wave.nbytes)
 
-    def _in_place(self, message: Message) -> torch.Tensor | None:
-        """The message's bytes within a tensor, if they lie there just as they travel."""
-        segment = message.segments[0]
-        if len(message.segments) > 1 or extents(segment.box)[0] > 1:
-            return None
-        (view,) = self._views(segment.origin, segment.box)
-        as_sent = view.dtype == segment.dtype and not (view.is_conj() or view.is_neg())
-        if as_sent and view.device == self._device and view.is_contiguous():
-            return view.as_strided([view.numel()], [1]).view(torch.uint8)
-        return None
-
-    def _pack(self, message: Message, buffer: torch.Tensor) -> None:
-        for segment in message.segments:
-            compat.copy_each(_staged(segment, buffer), self._views(segment.origin, segment.box))
-
-    def _unpack(self, message: Message, buffer: torch.Tensor) -> None:
-        for segment in message.segments:
-            compat.copy_each(self._views(segment.origin, segment.box), _staged(segment, buffer))
-
-    def _keep(self, keeps: list[Keep], advance: Callable[[int], None]) -> None:
-        for keep in keeps:
-            new, old = self._views(keep.destination, keep.box), self._views(keep.source, keep.box)
-            if self._destination.may_be_source:
-                pairs = [pair for pair in zip(new, old, strict=True) if not same_view(*pair)]
-                new, old = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-            if new:
-                compat.copy_each(new, old)
-            advance(keep.nbytes)
-
-    def _views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
-        return (self._source if origin.in_source else self._destination).views(origin, box)
+    def _keep_until(self, stop: int) -> None:
+        self._attempt(self._copier.keep, self._schedule.keeps[self._kept : stop], self._advance)
+        self._kept = stop
 
 
 def _allocate(rows: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(rows, nbytes, dtype=torch.uint8, device=device)
-
-
-def _staged(segment: Segment, buffer: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    stop = segment.offset + volume(segment.box) * segment.dtype.itemsize
-    return buffer[segment.offset : stop].view(segment.dtype).view(extents(segment.box)).unbind()

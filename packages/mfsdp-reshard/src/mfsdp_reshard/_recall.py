@@ -69,14 +69,11 @@ class Recall:
 def _look(*sides: Any) -> _Sight | None:
     if not all(isinstance(tensors, Mapping) for tensors in sides):
         return None
-    sight = _Sight([list(tensors) for tensors in sides], [], [])
-    for value in chain.from_iterable(tensors.values() for tensors in sides):
-        spec, local = (None, value) if type(value) in PLAIN else compat.spec_and_local(value)
-        if type(local) not in PLAIN:
-            return None
-        sight.specs.append(spec)
-        sight.locals.append(local)
-    return sight
+    values = [*chain.from_iterable(tensors.values() for tensors in sides)]
+    locals_ = compat.local_tensors(values)
+    if not set(map(type, locals_)) <= set(PLAIN):
+        return None
+    return _Sight([list(tensors) for tensors in sides], compat.specs(values), locals_)
 
 
 def _can_borrow(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Every private PyTorch name and version difference that this package relies on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -23,9 +23,20 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def spec_and_local(value: Any) -> tuple[object, Any]:
-    """A DTensor gets a new spec whenever its layout changes."""
-    return (value._spec, value._local_tensor) if isinstance(value, DTensor) else (None, None)
+def local_tensors(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each DTensor's `local_tensor`, and each other tensor itself."""
+    wrappers = _dtensor_types(tensors)
+    return [each._local_tensor if type(each) in wrappers else each for each in tensors]  # type: ignore[attr-defined]
+
+
+def specs(tensors: Sequence[torch.Tensor]) -> list[object]:
+    """A DTensor gets a new spec whenever its layout changes. Other tensors have None."""
+    wrappers = _dtensor_types(tensors)
+    return [each._spec if type(each) in wrappers else None for each in tensors]  # type: ignore[attr-defined]
+
+
+def _dtensor_types(values: Sequence[object]) -> set[type]:
+    return {kind for kind in set(map(type, values)) if issubclass(kind, DTensor)}
 
 
 def metadata_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:

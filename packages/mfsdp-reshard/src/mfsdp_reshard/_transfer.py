@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from . import _torch_compat as compat
+from ._copier import Copier
 from ._errors import LayoutError, by_rank, some
 from ._holdings import Holdings
 from ._line import Line, line_of
@@ -143,12 +143,10 @@ def _inspect(line: Line, source: Tensors, destination: Tensors, progress: Progre
     old, new = line.recall.inspect(source, destination)
     accelerator = None
     if native := compat.native_device_types(line.group):
-        parts = (part for side in (old, new) for each in side.locals.values() for part in each)
-        accelerator = min(native & {part.device.type for part in parts}, default=None)
-    written = [part for each in new.locals.values() for part in each]
-    # Those may be borrowed, and a wrapper has a version of its own.
-    written += (value for value in destination.values() if isinstance(value, torch.Tensor))
-    written += (compat.local_tensor(v) for v in destination.values() if isinstance(v, DTensor))
+        accelerator = min(native & {each.type for each in old.devices | new.devices}, default=None)
+    # The parts may be borrowed, and a wrapper has a version of its own.
+    given = [value for value in destination.values() if isinstance(value, torch.Tensor)]
+    written = [*new.parts, *given, *compat.local_tensors(given)]
     return _Call(old, new, written, accelerator)
 
 
@@ -178,8 +176,16 @@ def _make_plan(line: Line, request: Request) -> _Plan:
 
 
 def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
-    def allocate() -> Mover:
-        return Mover(plan.schedule, call.source, call.destination, _device(call.accelerator))
+    schedule, outboxes = plan.schedule, line.outboxes
+    shares = not call.accelerator and plan.report.bytes_within_nodes
+
+    def allocate() -> tuple[Mover, str | None]:
+        outbox = None
+        if shares:
+            nbytes = schedule.slots * schedule.send_slot_bytes
+            outbox = outboxes.reserve(nbytes, plan.request.staging_bytes // 2)
+        copier = Copier(call.source, call.destination, _device(call.accelerator))
+        return Mover(schedule, copier, outbox), outbox.ticket if outbox else None
 
     def move() -> None:
         with line.guard():
@@ -188,12 +194,12 @@ def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
             if call.accelerator:
                 # NCCL connects on a group's first call, which all of its ranks must make.
                 dist.all_reduce(torch.zeros(1, device=_device(call.accelerator)), group=line.group)
-        totals = plan.schedule.totals
-        total = totals.kept + totals.sent + plan.report.bytes_received[line.rank]
+        total = schedule.totals.kept + schedule.totals.sent + plan.report.bytes_received[line.rank]
         with track(progress, total) as advance:
-            mover.run(line, advance)
+            mover.run(line, nearby, advance)
 
-    mover = line.vote("allocating staging memory", allocate)
+    mover, tickets = line.poll("allocating staging memory", allocate)
+    nearby = outboxes.connect(line.poll, plan.digest, tickets, schedule.neighbours)
     line.vote("moving tensors", move)
     return plan.report
 

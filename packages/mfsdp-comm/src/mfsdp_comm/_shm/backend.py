@@ -16,10 +16,11 @@ from mfsdp_comm._lobby import meet
 from mfsdp_comm._operation import Operation
 from mfsdp_comm._shm.control import CONTROL_BYTES, INLINE_BYTES, NO_SEGMENT, Control, pack_note
 from mfsdp_comm._shm.faults import Faults, Process
-from mfsdp_comm._shm.memory import Segment, SegmentTable, offer, stride_for
+from mfsdp_comm._shm.memory import Segment, SegmentTable, stride_for
 from mfsdp_comm._shm.queue import Plan, Queue, Transfer
 from mfsdp_comm._shm.transfers import Route, Steps, gather_staged
 from mfsdp_comm._torch_compat import is_fake
+from mfsdp_comm.host_memory import offer
 
 _PLANS_KEPT = 2048
 
@@ -73,7 +74,7 @@ class ShmBackend(Backend):
                 processes = [Process(pid, started) for _, pid, started in answers]
                 if not all(process.is_running() for process in processes):
                     raise ProcessLookupError("the other ranks' processes are not visible")
-                return Segment(answers[0][0], stride, self.rank, self.world_size, 0), processes
+                return Segment(answers[0][0], stride, self.rank, 0), processes
             except OSError as error:
                 raise _cannot_share(error) from error
             finally:
@@ -88,7 +89,7 @@ class ShmBackend(Backend):
         self._allocations += 1
         with contextlib.ExitStack() as offered:
             ticket = self._exchange(self._offer(offered, stride).encode(), header)[0].decode()
-            segment = Segment(ticket, stride, self.rank, self.world_size, self._allocations)
+            segment = Segment(ticket, stride, self.rank, self._allocations)
             self._exchange(b"", header)
         self._segments.add(segment)
         self._plans.clear()

@@ -7,6 +7,7 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -38,7 +39,10 @@ LLAMA_405B = Workload(
     tokens=1,
     queries_per_key=16,
 )
-SHARDERS = {"fsdp2": fsdp.fully_shard, "mfsdp": mfsdp_fsdp2.fully_shard}
+SHARDERS: dict[str, Callable[..., object]] = {
+    "fsdp2": fsdp.fully_shard,
+    "mfsdp": mfsdp_fsdp2.fully_shard,
+}
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,6 @@ def _measure(case: Case, shrink: int, repeats: int) -> dict[str, float]:
 
 def _table(title: str, milliseconds: dict[str, float]) -> str:
     ours, base = next(iter(milliseconds.items()))
-    lines = [f"\n{title}", f"  {'':18}{'ms':>9}  over {ours}"]
-    lines += [f"  {name:18}{ms:9.1f}  {ms / base:6.2f}" for name, ms in milliseconds.items()]
+    lines = [f"\n{title}", f"  {'':20}{'ms':>9}  over {ours}"]
+    lines += [f"  {name:20}{ms:9.1f}  {ms / base:6.2f}" for name, ms in milliseconds.items()]
     return "\n".join(lines)

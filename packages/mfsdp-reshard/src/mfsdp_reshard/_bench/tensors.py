@@ -1,5 +1,9 @@
 """`Shard(0)` to `Shard(1)` on two ranks."""
 
+import os
+from collections.abc import Callable
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -35,14 +39,23 @@ def measure(count: int, side: int, repeats: int) -> dict[str, float]:
 
     first = clock(lambda: transfer(source, destination))
     plan = plan_transfer(source, destination)
-    for tensor in destination.values():
-        tensor.to_local().zero_()
-    rivals = {
+
+    def over_gloo() -> None:
+        """As between nodes."""
+        with mock.patch.dict(os.environ, MFSDP_NODE=str(rank)):
+            transfer(source, destination)
+
+    ours: dict[str, Callable[[], object]] = {
         "transfer": lambda: transfer(source, destination),
+        "transfer over gloo": over_gloo,
         "kept plan": lambda: plan.run(source, destination),
-        "raw exchange": raw,
     }
-    times = race(rivals, repeats) | race({"redistribute": redistribute}, max(repeats // 5, 1))
-    if not all(torch.equal(destination[name].to_local(), expected[name]) for name in expected):
-        raise RuntimeError("The transfer gave wrong values.")
+    for label, move in ours.items():
+        for tensor in destination.values():
+            tensor.to_local().zero_()
+        move()
+        if not all(torch.equal(destination[name].to_local(), expected[name]) for name in expected):
+            raise RuntimeError(f"The {label} gave wrong values.")
+    times = race(ours | {"raw exchange": raw}, repeats)
+    times |= race({"redistribute": redistribute}, max(repeats // 5, 1))
     return times | {"first transfer": first}

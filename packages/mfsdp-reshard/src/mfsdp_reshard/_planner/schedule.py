@@ -96,6 +96,12 @@ class Schedule:
     send_slot_bytes: int
     receive_slot_bytes: int
     totals: Totals
+    neighbours: frozenset[int]
+    """The other ranks on this rank's node."""
+
+    @property
+    def slots(self) -> int:
+        return min(WINDOW, len(self.rounds))
 
 
 _Streams = dict[tuple[int, int], list[Segment]]
@@ -129,7 +135,8 @@ def schedule_for(job: Job, rank: int) -> Schedule:
             if sender == receiver:
                 assert held and wanted
                 size = kind.destination.dtype.itemsize
-                keeps += (Keep(held, wanted, b, volume(b) * size) for b in cut(box, limit // size))
+                boxes = cut(box, min(limit, _BUCKET_BYTES) // size)
+                keeps += (Keep(held, wanted, each, volume(each) * size) for each in boxes)
                 continue
             origin = held or wanted
             assert origin
@@ -149,7 +156,8 @@ def schedule_for(job: Job, rank: int) -> Schedule:
         received_across_nodes=sum(m.payload_bytes for m in incoming.values() if not near[m.peer]),
         staging=min(WINDOW, len(rounds)) * sum(slots),
     )
-    return Schedule(rounds, keeps, slots[0], slots[1], totals)
+    neighbours = frozenset(np.flatnonzero(near).tolist()) - {rank}
+    return Schedule(rounds, keeps, slots[0], slots[1], totals, neighbours)
 
 
 def _hops_of(
