@@ -38,7 +38,11 @@ def main() -> None:
     )
     lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
     model = huggingface.load_sharded(options.model, dtype=torch.float32, peft_config=lora)
-    trainer = huggingface.Trainer(model, args, train_dataset=examples, processing_class=tokenizer)
+    # The examples are equally long, and the usual collator needs a padding token all the same.
+    stack = transformers.default_data_collator
+    trainer = huggingface.Trainer(
+        model, args, data_collator=stack, train_dataset=examples, processing_class=tokenizer
+    )
     trainer.train()
     trainer.save_model()
     torch.distributed.destroy_process_group()

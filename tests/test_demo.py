@@ -54,14 +54,9 @@ def story(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     """Two Hugging Face folders with the same shapes and tied heads: `plain` and `dropout`."""
-    import tokenizers
     import transformers
+    from tiny_transformers import byte_tokenizer
 
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {symbol: index for index, symbol in enumerate(alphabet)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
     root = tmp_path_factory.mktemp("models")
     for name, dropout in [("plain", 0.0), ("dropout", 0.3)]:
         config = transformers.LlamaConfig(
@@ -76,9 +71,7 @@ def models(tmp_path_factory):
         )
         torch.manual_seed(1)
         transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(root / name)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
-            root / name
-        )
+        byte_tokenizer().save_pretrained(root / name)
     return root
 
 

@@ -12,6 +12,7 @@ import sys
 from datetime import timedelta
 from unittest import mock
 
+import manual
 import pytest
 import torch
 import torch.distributed as dist
@@ -141,6 +142,19 @@ TOUR = ["2 columns", "4 columns", "2 columns", "rows", "table 1", "rows", "4 col
 @pytest.mark.parametrize("pooled", [True, False])
 def test_lookups_state_and_training_survive_every_kind_of_move(pooled):
     ranks(2).run(tour, [*TOUR, "table 1"], pooled)
+
+
+def follow_the_manual():
+    model = build(["table 0", "table 0", "table 1"])
+    found, new_plan = look_up(model), plan_for(Model(), ["table 1", "2 columns", "table 0"])
+    example = manual.find("docs/resharding.md", "mfsdp_reshard.torchrec")
+    example.run({"model": model, "new_plan": ShardingPlan({"sparse": new_plan})}, users="a")
+    assert model.plan.plan["sparse"] == plan_for(Model(), ["rows", "2 columns", "table 0"])
+    assert_same(look_up(model), found)
+
+
+def test_the_manuals_example():
+    ranks(2).run(follow_the_manual)
 
 
 def row_wise_state():

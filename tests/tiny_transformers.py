@@ -1,6 +1,7 @@
 """Tiny real transformers models, and training one beside its unsharded twin."""
 
 import peft
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
@@ -27,13 +28,22 @@ _CONFIGS = {
 }
 
 
-def build(kind="llama", seed=0):
+def build(kind="llama", seed=0, **changes):
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(kind, **_SHARED, **_CONFIGS[kind])
+    config = transformers.AutoConfig.for_model(kind, **_SHARED | _CONFIGS[kind] | changes)
     torch.manual_seed(seed)
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM.from_config(config)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {symbol: index for index, symbol in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def lora():

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import manual
 import megatron_job as job
 import pytest
 from megatron.core.distributed import TorchFullyShardedDataParallelConfig
@@ -73,6 +74,27 @@ def test_engine_undoes_the_stock_wrappers_interleaving_when_told(unsharded, tmp_
     # The fault is Megatron's: its unsharded model misreads the same checkpoint.
     misread = train(1, None, LAST, job.GATED, load=tmp_path)
     assert misread["steps"][3] != pytest.approx(unsharded["gated"]["steps"][3], rel=1e-4)
+
+
+def follow_the_manual(folder):
+    ddp_config = TorchFullyShardedDataParallelConfig()
+    for use_engine in (False, True):
+        gpt = job.build(**job.GATED)
+        given = {"config": gpt.config, "ddp_config": ddp_config, "gpt": gpt, "folder": folder}
+        names = manual.find("docs/frameworks.md", "use_engine").run(
+            given | {"use_engine": use_engine}
+        )
+        assert bool(job.units_in(names["model"])) == use_engine
+    names["dist_checkpointing"] = job.dist_checkpointing
+    before = [each.full_tensor() for each in gpt.parameters()]
+    manual.find("docs/frameworks.md", "stock_fsdp2_ranks").run(names)
+    for old, new in zip(before, gpt.parameters(), strict=True):
+        assert 0 < (new.full_tensor() - old).abs().max() < 0.011  # One step of Adam.
+
+
+def test_the_manuals_examples(tmp_path):
+    train(2, "stock", [1], job.GATED, save=tmp_path)
+    ranks(2).run(follow_the_manual, tmp_path)
 
 
 def describe_gated_model():

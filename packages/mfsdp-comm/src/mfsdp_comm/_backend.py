@@ -13,7 +13,6 @@ from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._operation import Operation, check_shard, check_tensor, describe, make_header
 
 INTERFACE_VERSION = 1
-ALIGNMENT = 256
 
 _Self = TypeVar("_Self", bound="Backend")
 _Error = TypeVar("_Error", bound=BaseException)

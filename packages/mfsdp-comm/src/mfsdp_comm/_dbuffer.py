@@ -11,6 +11,8 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from mfsdp_layout import GlobalLayout
 
+from mfsdp_comm._alignment import round_up
+
 # Elements. Every lane of a 16-bit or wider dtype then starts on 256 bytes.
 _LANE_ALIGNMENT = 128
 
@@ -237,7 +239,7 @@ def _lane_sizes(layout: GlobalLayout, ranks: range) -> list[int]:
 
 
 def _aligned(numel: int) -> int:
-    return -(-numel // _LANE_ALIGNMENT) * _LANE_ALIGNMENT
+    return round_up(numel, _LANE_ALIGNMENT)
 
 
 def _split_lanes(storage: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 import torch
 from mfsdp_layout import GlobalLayout
 
+from mfsdp_comm._alignment import round_up
 from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition
 from mfsdp_comm._quantization import VALUE_DTYPE, BlockFormat
-
-_ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True)
@@ -99,4 +98,4 @@ def _scale_layout(format: BlockFormat, layout: GlobalLayout) -> GlobalLayout:
 
 
 def _scales_start(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> int:
-    return -(-DBuffer.numel(layout, axes, states) // _ALIGNMENT) * _ALIGNMENT
+    return round_up(DBuffer.numel(layout, axes, states))

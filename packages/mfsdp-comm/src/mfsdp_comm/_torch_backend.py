@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from mfsdp_comm import _collectives
-from mfsdp_comm._backend import ALIGNMENT, Backend, Handle
+from mfsdp_comm._alignment import ALIGNMENT
+from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._channel import Channel
 from mfsdp_comm._collectives import Started
 from mfsdp_comm._errors import CommunicationError, SelectionError, readable

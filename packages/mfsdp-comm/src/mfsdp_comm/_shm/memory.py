@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import torch
 
+from mfsdp_comm._alignment import round_up
 from mfsdp_comm.host_memory import accept
 
 # One array type for any address: ctypes would otherwise make a class for each size.
@@ -30,7 +31,7 @@ def view(address: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
 
 def stride_for(nbytes: int) -> int:
     """The distance between ranks' parts of a segment: whole pages, so that none is shared."""
-    return max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE
+    return round_up(max(nbytes, 1), mmap.PAGESIZE)
 
 
 class Segment:

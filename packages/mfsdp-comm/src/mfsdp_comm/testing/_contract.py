@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm._backend import ALIGNMENT, Backend
+from mfsdp_comm._alignment import ALIGNMENT
+from mfsdp_comm._backend import Backend
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._selection import open_backend
 

@@ -9,8 +9,7 @@ import torch
 from mfsdp_comm import Backend
 
 from .. import _torch_compat as compat
-
-_GRANULE_BYTES = 256
+from .._engine.slots import aligned
 
 
 @dataclass(eq=False)
@@ -35,8 +34,8 @@ class Slots:
         fitting = [slot for slot in self._free if slot.memory.nbytes >= nbytes]
         if not fitting:
             # Gathers started by hand, or parameters unfrozen later, go beyond the plan.
-            self._backend.reserve([_round_up(nbytes)])
-            fitting = [self.add(_round_up(nbytes))]
+            self._backend.reserve([aligned(nbytes)])
+            fitting = [self.add(aligned(nbytes))]
         slot = min(fitting, key=lambda slot: slot.memory.nbytes)
         self._free.remove(slot)
         if slot.reclaim is not None:
@@ -112,8 +111,4 @@ def _reduce_bytes(unit: compat.StockUnit) -> int:
 def _whole_bytes(unit: compat.StockUnit, shard_bytes: int) -> int:
     group = unit.shard_group()
     assert group is not None
-    return _round_up(shard_bytes * group.size())
-
-
-def _round_up(nbytes: int) -> int:
-    return -(-nbytes // _GRANULE_BYTES) * _GRANULE_BYTES
+    return aligned(shard_bytes * group.size())

@@ -61,12 +61,25 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     "This optimizer was built while parameters were gathered, and holds temporary "
                     "copies. Build it before the first forward, or after model.reshard()."
                 )
+    _refuse_torchao(optimizer)
     if lingering:
         _hide_copies(optimizer)
     state, layouts = _aligned_states.get(optimizer, (None, None))
     if state is not optimizer.state or layouts != _relayouts:  # loading replaces the dictionary
         _align_state(optimizer)
         _aligned_states[optimizer] = (optimizer.state, _relayouts)
+
+
+def _refuse_torchao(optimizer: Optimizer) -> None:
+    """Its Adams compile their step and wrap their state as stock DTensors."""
+    if not any(base.__module__ == "torchao.optim.adam" for base in type(optimizer).__mro__):
+        return
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    if any(isinstance(each, ShardedDTensor) for each in parameters):
+        raise TypeError(
+            f"torchao's {type(optimizer).__name__} cannot train mfsdp's parameters, because it "
+            "assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.AdamW8bit."
+        )
 
 
 def _hide_copies(optimizer: Optimizer) -> None:

@@ -12,8 +12,7 @@ from mfsdp_layout import GlobalLayout
 from .master import Master, Stamp
 from .parameter import ManagedParameter
 from .quantize import Quantize
-
-_ALIGNMENT = 256  # bytes
+from .slots import aligned
 
 
 class PlainPayload:
@@ -35,11 +34,11 @@ class PlainPayload:
     ) -> None:
         self._layout, self._parameters, self._master = layout, parameters, master
         self._dtype = dtype
-        self.nbytes = _aligned(self._sent_nbytes())
+        self.nbytes = aligned(self._sent_nbytes())
         self._copies: dict[ManagedParameter, slice] = {}
         for each in filter(self._needs_copy, parameters):
             stop = self.nbytes + each.piece_shape.numel() * dtype.itemsize
-            self._copies[each], self.nbytes = slice(self.nbytes, stop), _aligned(stop)
+            self._copies[each], self.nbytes = slice(self.nbytes, stop), aligned(stop)
 
     def buffer(self, memory: torch.Tensor, axes: Sequence[Axis]) -> Any:
         """The part of a slot that the gather fills."""
@@ -126,7 +125,3 @@ class QuantizedPayload(PlainPayload):
                 f"and dtype {self._dtype}. It returned a {type(weight).__name__} with {form}."
             )
         return weight
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -55,7 +55,7 @@ class SlotPool:
         """Make sure that slots of these sizes are free, all at once. Collective."""
         spare = sorted(slot.nbytes for slot in self._free)
         missing = []
-        for size in sorted(map(_rounded, sizes), reverse=True):
+        for size in sorted(map(_slot_size, sizes), reverse=True):
             if spare and spare[-1] >= size:
                 spare.pop()
             else:
@@ -71,7 +71,7 @@ class SlotPool:
         """The smallest free slot that fits, ready to be written. Allocates if there is none."""
         fitting = [slot for slot in self._free if slot.nbytes >= nbytes]
         if not fitting:
-            return self._allocate(_rounded(nbytes))
+            return self._allocate(_slot_size(nbytes))
         slot = min(fitting, key=_preference) if len(fitting) > 1 else fitting[0]
         self._free.remove(slot)
         if slot.last_use is not None:
@@ -114,5 +114,9 @@ def _preference(slot: Slot) -> tuple[int, bool]:
     return slot.nbytes, slot.content is not None
 
 
-def _rounded(nbytes: int) -> int:
-    return max(-(-nbytes // _ALIGNMENT), 1) * _ALIGNMENT
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _slot_size(nbytes: int) -> int:
+    return aligned(max(nbytes, 1))

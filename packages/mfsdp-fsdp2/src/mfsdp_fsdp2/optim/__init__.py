@@ -4,8 +4,5 @@ from ._adamw8bit import AdamW8bit
 from ._muon import Muon
 from ._muon_plan import muon_cost
 from ._muon_with_adamw import MuonWithAdamW
-from ._torchao import watch_torchao
 
 __all__ = ["AdamW8bit", "Muon", "MuonWithAdamW", "muon_cost"]
-
-watch_torchao()
