@@ -167,7 +167,7 @@ def run_on_devices(session: nox.Session, vendor: str) -> None:
     if "usable True True" not in str(answer):
         session.error(
             f"{python} has no torch that finds an {vendor.upper()} GPU. Run this on a machine "
-            "with one, and set PYTHON to the interpreter that you train with."
+            "with one, and set PYTHON to the interpreter that you train with"
         )
     folder = ROOT / ".nox" / vendor
     pip = [python, "-m", "pip", "install", "--upgrade", "--target", folder, "-c", CONSTRAINTS]

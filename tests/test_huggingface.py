@@ -1,8 +1,10 @@
 """The Hugging Face adapter on both engines, against unsharded runs."""
 
 import copy
+import importlib
 import json
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -284,3 +286,17 @@ def test_mistakes_are_named_on_every_rank(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises((FileExistsError, RuntimeError), match="File exists"):
         huggingface.save_pretrained(model, tmp_path / "file")
+
+
+@pytest.mark.parametrize("library", ["transformers", "accelerate"])
+def test_another_release_is_refused_by_name(library):
+    real = importlib.metadata.version
+    with (
+        mock.patch.dict(sys.modules),
+        mock.patch(
+            "importlib.metadata.version", lambda name: "0.9" if name == library else real(name)
+        ),
+        pytest.raises(ImportError, match=rf"mfsdp supports {library} .*, not 0\.9\. Run `pip"),
+    ):
+        del sys.modules[huggingface.__name__]
+        importlib.import_module(huggingface.__name__)

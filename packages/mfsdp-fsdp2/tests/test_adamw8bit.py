@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import io
 from unittest import mock
 
@@ -316,6 +317,7 @@ def test_complex_parameters_and_sparse_gradients_are_refused():
         AdamW8bit(table.parameters()).step()
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 @on_ranks(2)
 def test_torchao_is_refused_and_ours_trains_its_uneven_weight():
     from torchao.optim import AdamW8bit as TorchaoAdamW8bit

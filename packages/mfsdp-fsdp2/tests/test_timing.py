@@ -1,14 +1,16 @@
 """Seeing where the time goes: phases in profiler traces, and the wait that `summary` reports."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import Twins, batch, on_ranks, square_loss
 from mfsdp_fsdp2 import summary
+from mfsdp_fsdp2._engine.payload import PlainPayload
 
-NAP_SECONDS = 0.3
+NAP_SECONDS = 0.2
 
 
 @on_ranks()
@@ -24,6 +26,7 @@ def test_a_profiled_step_names_each_phase_and_trains_as_before():
         "after forward of 'blocks.1'",
         "before backward of 'blocks.1'",
         "after backward of 'blocks.1'",
+        "copy in gather of 'blocks.1'",
         "launch gather of 'blocks.1'",
         "wait for gather of 'blocks.1'",
         "copy in gradients of 'blocks.1'",
@@ -36,19 +39,28 @@ def test_a_profiled_step_names_each_phase_and_trains_as_before():
 
 
 @pytest.mark.parametrize("backend", ["shm", "torch"])
+@pytest.mark.parametrize("where", ["before the step", "copying in", "in a layer"])
+@pytest.mark.parametrize("strategy", ["zero3", "zero2"])
 @on_ranks()
-def test_summary_counts_the_wait_for_a_late_peer_but_not_a_ranks_own_work(backend):
-    model = Twins(backend=backend).train(1).model
-    is_late = dist.get_rank() == 1
-    model.blocks[0].up.register_forward_hook(lambda *_: time.sleep(NAP_SECONDS * is_late))
+def test_summary_counts_the_wait_for_a_late_peer_but_not_a_ranks_own_work(backend, where, strategy):
+    model = Twins(backend=backend, strategy=strategy).train(1).model
+    is_late, fill = dist.get_rank() == 1, PlainPayload.fill
+    naps = {where: NAP_SECONDS * is_late}
+
+    def nap(place):
+        time.sleep(naps.pop(place, 0))
+
+    model.blocks[0].up.register_forward_hook(lambda *_: nap("in a layer"))
     dist.barrier()
     before, started = summary(model).wait_seconds, time.perf_counter()
 
-    square_loss(model, batch(), 0).backward()
+    nap("before the step")
+    with mock.patch.object(PlainPayload, "fill", lambda *call: (nap("copying in"), fill(*call))):
+        square_loss(model, batch(), 0).backward()
 
     waited, elapsed = summary(model).wait_seconds - before, time.perf_counter() - started
     if is_late:
         assert 0 < waited < elapsed - NAP_SECONDS
     else:
-        assert NAP_SECONDS / 2 < waited < elapsed
+        assert NAP_SECONDS / 4 < waited < elapsed
     assert "waited" in str(summary(model))

@@ -168,15 +168,21 @@ def test_a_missing_wait_is_caught_by_the_hostile_backend():
             twins.backward()
 
 
-@pytest.mark.parametrize("keep", ["grad", "detached", "local"])
+KEEPERS = {
+    "grad": lambda gradient: gradient,
+    "detached": torch.detach,
+    "local": lambda gradient: gradient.to_local(),
+    "base": lambda gradient: gradient.to_local()._base,
+}
+
+
+@pytest.mark.parametrize("keep", KEEPERS)
 @on_ranks()
 def test_a_gradient_kept_after_zero_grad_is_not_overwritten(keep):
     twins = Twins()
     twins.backward()
     gradient = twins.model.head.weight.grad
-    kept = {"grad": lambda g: g, "detached": torch.detach, "local": lambda g: g.to_local()}[keep](
-        gradient
-    )
+    kept = KEEPERS[keep](gradient)
     del gradient
     before = kept.clone()
     twins.model.head.weight.grad = twins.plain.head.weight.grad = None
@@ -210,6 +216,20 @@ def test_cleared_gradients_take_no_memory_until_backward_reaches_them():
     twins.backward()
     assert min(sizes[2:]) > 0
     twins.step()
+
+
+@pytest.mark.parametrize("keep", ["grad", "local"])
+@on_ranks()
+def test_a_weakly_held_gradient_keeps_its_values_until_it_dies(keep):
+    twins = Twins()
+    twins.backward()
+    reference = weakref.ref(KEEPERS[keep](twins.model.head.weight.grad))
+    before = reference().clone()
+    twins.step()
+    twins.evaluate()
+    assert_same(reference(), before, atol=0, rtol=0)
+    twins.train(1)
+    assert reference() is None
 
 
 @on_ranks()

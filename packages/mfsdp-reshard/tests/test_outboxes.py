@@ -61,6 +61,7 @@ def test_a_slow_reader_gets_the_right_values_because_the_sender_waits(sender_wai
 
 
 def stop_reading(signal_number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     with before_unpacking(lambda: (time.sleep(0.3), os.kill(os.getpid(), signal_number))):
         try:
             send_to_rank_1()
@@ -89,28 +90,61 @@ def test_a_reader_that_stalls_is_named_at_the_timeout():
         assert "Timed out waiting for rank 1" in message
 
 
+def held():
+    with open("/proc/self/maps") as maps:
+        return sum("memfd:mfsdp" in line for line in maps), len(os.listdir("/proc/self/fd"))
+
+
+REFUSALS = {
+    "offer": (_outboxes.host_memory, "offer", PermissionError("denied")),
+    "open": (os, "readlink", PermissionError("denied")),
+    "map": (torch, "from_file", RuntimeError("unable to mmap")),
+}
+
+
 def without_shared_memory(step):
-    refusal = mock.patch.object(_outboxes.host_memory, step, side_effect=PermissionError("denied"))
+    owner, name, error = REFUSALS[step]
+    refusal = mock.patch.object(owner, name, side_effect=error)
+    transfer({}, {})
+    before = held()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with refusal if dist.get_rank() else contextlib.nullcontext():
             assert send_to_rank_1() and send_to_rank_1()
+    assert held() == before
     return [str(each.message) for each in caught]
 
 
-@pytest.mark.parametrize("step", ["offer", "accept"])
+@pytest.mark.parametrize("step", REFUSALS)
 def test_ranks_that_cannot_share_memory_say_so_once_and_use_gloo(step):
     for (warning,) in RankPool(2).run_each(without_shared_memory, step):
         assert "so they send over gloo" in warning
 
 
-def outbox_sizes():
-    sizes = []
+def warn_with_an_error():
+    warnings.simplefilter("ignore" if dist.get_rank() else "error")
+    refusal = mock.patch.object(_outboxes.host_memory, "offer", side_effect=PermissionError)
+    with refusal if dist.get_rank() else contextlib.nullcontext():
+        with pytest.raises(ReshardError, match="rank 0: UserWarning"):
+            send_to_rank_1()
+        return send_to_rank_1()
+
+
+def test_a_rank_that_makes_the_warning_an_error_leaves_nobody_waiting():
+    assert RankPool(2).run_each(warn_with_an_error) == [True, True]
+
+
+def repeat():
+    transfer({}, {})
+    before, sizes = held(), []
+    for cap in (2**12, 2**15):
+        assert send_to_rank_1(cap)
+        assert held() == before
     for cap in (2**12, 2**15, 2**12):
         assert send_to_rank_1(cap)
         sizes.append(len(_line.line_of(None).outboxes._own.messages))
     return sizes
 
 
-def test_the_outbox_that_stays_mapped_follows_the_cap():
-    assert ranks(2).run(outbox_sizes)[0] == [2**11, 2**14, 2**11]
+def test_only_a_repeated_transfer_keeps_its_outbox_and_that_follows_the_cap():
+    assert RankPool(2).run_each(repeat)[0] == [2**11, 2**14, 2**11]

@@ -46,6 +46,8 @@ def accept(ticket: str) -> torch.Tensor:
         # Unlike Python's mmap, torch's mapping holds no descriptor.
         path, nbytes = f"/proc/self/fd/{descriptor}", os.fstat(descriptor).st_size
         return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
+    except RuntimeError as error:
+        raise OSError(str(error)) from error
     finally:
         os.close(descriptor)
 

@@ -67,6 +67,7 @@ def reshard(
         source, destination, group=group, staging_bytes=staging_bytes, progress=progress
     )
     move.commit()
+    line.outboxes.close()
     return report
 
 

@@ -1,7 +1,7 @@
 """Lets the ranks of one host read each other's CPU messages where they were packed.
 
-A rank's *outbox* is its staging memory for sending, which its neighbours map. It outlives the
-call, because touching new pages costs more than the copies do.
+A rank's *outbox* is its staging memory for sending, which its neighbours map. A transfer that
+repeats keeps it between calls, because touching new pages costs more than the copies do.
 """
 
 import contextlib
@@ -59,7 +59,8 @@ class Outboxes:
             wanted = [tickets[rank] for rank in neighbours]
             _, faults = poll("mapping staging memory", lambda: (None, self._map(wanted)))
             if fault := next(filter(None, faults), None):
-                self._give_up(fault)
+                # In a vote, because a rank may treat warnings as errors.
+                poll("turning to gloo", lambda: (None, self._give_up(fault)))
                 return {}
             self._settled = plan, tickets
         return {rank: self._mapped[str(tickets[rank])] for rank in neighbours}
@@ -76,7 +77,7 @@ class Outboxes:
         warnings.warn(
             f"Ranks on one node cannot map each other's memory ({fault}), so they send over "
             "gloo, which is slower. They need one host, user and process namespace.",
-            stacklevel=5,
+            stacklevel=1,
         )
 
     def _drop_own(self) -> None:

@@ -50,8 +50,12 @@ def transfer(
     after which the destination holds arbitrary values. The source is never altered.
     """
     line = line_of(group)
+    earlier = set(line.plans)
     call, plan = _agree(line, "starting a transfer", source, destination, staging_bytes, progress)
-    return _move(line, plan, call, progress)
+    report = _move(line, plan, call, progress)
+    if plan.digest not in earlier:
+        line.outboxes.close()
+    return report
 
 
 def plan_transfer(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -42,7 +43,7 @@ class GradientStore:
         self._shard: Shard | None = None
         self._tensors: list[ShardedDTensor] = []
         self._idle_references: list[tuple[int, ...]] = []
-        self._idle_storage_users = 0
+        self._idle_buffer_users = (0, 0)
         self._is_blank = True  # the buffer holds leftovers that count as zeros
         self._is_vacant = False
         self.is_withheld = False
@@ -142,12 +143,15 @@ class GradientStore:
             list(map(sys.getrefcount, self._tensors)),
             map(compat.tensor_users, self._tensors),
             map(sys.getrefcount, self._shard.locals),
+            # A weak reference would not die with the gradient, as its holder expects.
+            map(weakref.getweakrefcount, self._tensors),
+            map(weakref.getweakrefcount, self._shard.locals),
         )
         return list(zip(*counts, strict=True))
 
     def _is_kept_elsewhere(self, cleared: Sequence[int]) -> bool:
         assert self._shard is not None
-        if compat.storage_users(self._shard.flat) != self._idle_storage_users:
+        if _users(self._shard) != self._idle_buffer_users:
             return True
         if not all(map(operator.is_, map(_local_tensor, self._tensors), self._shard.locals)):
             return True  # the user gave a gradient other memory
@@ -170,7 +174,7 @@ class GradientStore:
             for local, each in zip(shard.locals, self._parameters, strict=True)
         ]
         self._idle_references = self._references()
-        self._idle_storage_users = compat.storage_users(shard.flat)
+        self._idle_buffer_users = _users(shard)
         return shard
 
     def _move(self, cleared: Sequence[int], was_withheld: bool) -> None:
@@ -183,6 +187,10 @@ class GradientStore:
                 self._tensors[index] = tensor
             elif was_withheld and self._parameters[index].sharded.grad is not tensor:
                 tensor._defer(_refuse_discarded)
+
+
+def _users(shard: Shard) -> tuple[int, int]:
+    return compat.storage_users(shard.flat), sys.getrefcount(shard.flat)
 
 
 def _refuse_discarded() -> NoReturn:

@@ -115,10 +115,10 @@ class Group:
         views = self._views = slot.views(self._payload, self._carve)
         if reclaimed is None:
             tag = f"gather of {self.label}{occasion}"
-            gather = functools.partial(self._gather_into, views, tag)
-            slot.last_use = self._arriving = self._streams.launch(
-                "gather", tag, self._waits, gather
-            )
+            fill = functools.partial(self._fill, views)
+            gather = functools.partial(self._gather, views, tag)
+            self._arriving = self._streams.launch("gather", tag, self._waits, gather, fill)
+            slot.last_use = self._arriving
 
     def finish_gather(self) -> None:
         """Order the current stream after the gather, and point the weights at it."""
@@ -249,20 +249,21 @@ class Group:
             levels.append(levels[-1].shard)
         return _Views(memory[: self.nbytes], levels, nearby and payload.buffer(memory, [nearby]))
 
-    def _gather_into(self, views: _Views, tag: str) -> Transition[Any]:
-        """Copy our own shard to its place in the slot, and let the peers' fill the rest."""
+    def _fill(self, views: _Views) -> None:
+        """Copy our own shard to its place in the slot."""
         assert self._payload is not None
-        transition: Transition[Any] | None = None
         if self._coarse_is_current:
             views.nearby.shard.copy_(self._coarse)
-            transition = views.nearby.all_gather(tag=tag)
         else:
             self._stamp = self.master.stamp()
             self._payload.fill(views.levels[-1], self._stamp)
-            for level in views.levels[-2::-1]:
-                if transition is not None:
-                    transition.wait()
-                transition = level.all_gather(tag=tag)
+
+    def _gather(self, views: _Views, tag: str) -> Transition[Any]:
+        transition: Transition[Any] | None = None
+        for level in [views.nearby] if self._coarse_is_current else views.levels[-2::-1]:
+            if transition is not None:
+                transition.wait()
+            transition = level.all_gather(tag=tag)
         return transition or Transition(views.levels[0], [])
 
     def _keep_coarse_shard(self, nearby: Any) -> None:

@@ -148,12 +148,15 @@ class Root:
         for mesh, groups in _by_mesh(group for group in all_groups if group.holds_copy).items():
             mine = [index for index, group in enumerate(groups) if group.is_stale()]
             tag = f"start of forward{self._suffix}"
-            for indices, _ in mesh.exchange(mine, tag) if votes else [(mine, [])]:
+            for indices, _ in self._exchange(mesh, mine, tag) if votes else [(mine, [])]:
                 stale.update(groups[index] for index in indices)
         for group in all_groups:
             group.forget_copies(group in stale)
         for unit in self.units() if stale else ():
             unit.stays &= unit.is_gathered
+
+    def _exchange(self, mesh: DataParallel, value: Any, tag: str) -> list[tuple[Any, list[int]]]:
+        return traced("wait for", tag, self.waits.time, lambda: mesh.exchange(value, tag))
 
     def _exchange_usage(
         self, mesh: DataParallel, groups: list[Group], all_gradients: list[Gradients]
@@ -163,8 +166,7 @@ class Root:
         # Hashes of integers and floats, unlike those of strings, are equal in all processes.
         digest = hash(tuple(group.fingerprint() for group in groups))
         mine = [digest, *[[f"{each.used:x}", each.received] for each in all_gradients]]
-        exchange = functools.partial(mesh.exchange, mine, tag)
-        answers = [answer for answer, _ in traced("wait for", tag, self.waits.time, exchange)]
+        answers = [answer for answer, _ in self._exchange(mesh, mine, tag)]
         if any(answer[0] != digest for answer in answers):
             facts = list(itertools.chain.from_iterable(group.facts() for group in groups))
             raise RuntimeError(

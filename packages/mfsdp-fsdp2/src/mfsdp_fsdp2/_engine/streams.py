@@ -50,9 +50,14 @@ class Streams:
         return HostWaits() if self._module is None else DeviceWaits(self._module)
 
     def launch(
-        self, side: str, subject: str, waits: Waits, work: Callable[[], Transition[Any]]
+        self,
+        side: str,
+        subject: str,
+        waits: Waits,
+        work: Callable[[], Transition[Any]],
+        copy_in: Callable[[], None] | None = None,
     ) -> InFlight:
-        """Run `work` on a side stream, after all that the current stream holds so far.
+        """Run `copy_in` and `work` on a side stream, after all that the current stream holds.
 
         That one rule orders a gather after the optimizer step, and after the computation that
         last read its slot. It costs no overlap, because a prefetch is launched before the
@@ -60,6 +65,8 @@ class Streams:
         """
         module = self._module
         if module is None:
+            if copy_in is not None:
+                traced("copy in", subject, copy_in)
             # With no side stream, starting the work holds up computation too.
             return InFlight(traced("launch", subject, waits.time, work), None, subject, waits)
         if side not in self._sides:
@@ -67,6 +74,8 @@ class Streams:
         stream = self._sides[side]
         stream.wait_stream(module.current_stream())
         with module.stream(stream):
+            if copy_in is not None:
+                traced("copy in", subject, copy_in)
             transition = traced("launch", subject, work)
             done = stream.record_event()
         join = functools.partial(self.wait_event, done)

@@ -1,4 +1,4 @@
-"""What the TorchTitan and Megatron adapters share."""
+"""What the framework adapters share."""
 
 from __future__ import annotations
 

@@ -50,6 +50,7 @@ def reshard(
         staging_bytes=staging_bytes,
         progress=progress,
     )
+    line.outboxes.close()
     line.vote("merging optimizer state", merge)
     for change, new in zip(changes, modules, strict=True):
         compat.become(change.module, new)
