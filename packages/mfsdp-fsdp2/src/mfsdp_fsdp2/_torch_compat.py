@@ -297,8 +297,7 @@ def run_post_accumulate_hooks(tensors: Iterable[torch.Tensor]) -> None:
 _POST_ACCUMULATE_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
 class Bookkeeping:

@@ -58,8 +58,6 @@ class Root:
         # Ranks may run different numbers of evaluations on weights that stay gathered.
         self._forget_stale_weights(votes or trains or not self._is_evaluating)
         self._is_evaluating = not trains
-        for gradients in _gradients_of(self.groups()):
-            gradients.store.vacate_if_cleared()
         for unit, requested in shown:
             if requested or unit.is_gathered:
                 unit.show()
