@@ -134,6 +134,16 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def chart(session: nox.Session) -> None:
+    """Redraw docs/speed.svg. The argument is a file with the output of `bench -- --json`."""
+    if len(session.posargs) != 1:
+        session.error("Name the file with the benchmark's JSON: ./nox -s chart -- FILE")
+    prepare(session, "matplotlib")
+    results = Path(session.invoked_from, session.posargs[0])
+    session.run(BIN / "python", ROOT / "examples/plot_speed.py", results, ROOT / "docs/speed.svg")
+
+
+@nox.session
 def nvidia(session: nox.Session) -> None:
     """Test on this machine's NVIDIA GPUs, with its own torch. Arguments go to pytest."""
     run_on_devices(session, "nvidia")

@@ -37,7 +37,7 @@ class Summary:
 
 
 def summary(model: nn.Module) -> Summary:
-    """Describe a model sharded by `fully_shard`. Does not communicate."""
+    """Describe a model sharded by `fully_shard`. Does not communicate, but waits for a GPU."""
     units = units_in(model)
     if not units:
         raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")

@@ -13,7 +13,7 @@ from .engines import Engine
 from .rank import Job, Rank
 from .team import Team, start_team
 
-SECONDS_PER_WORKLOAD = 12
+SECONDS_PER_WORKLOAD = 60
 FEWEST_STEPS = 2
 
 

@@ -1,4 +1,4 @@
-"""The one place that knows about device streams and events."""
+"""The one place that orders work on device streams."""
 
 from __future__ import annotations
 
