@@ -64,7 +64,7 @@ def check_nox(words):
 def check_pip(words):
     """`./nox -s packaging` does the installing."""
     for requirement in words[2:]:
-        folder, _, extra = requirement.rstrip("]").partition("[")
+        folder, _, extra = requirement.split("subdirectory=")[-1].rstrip("]").partition("[")
         if "mfsdp" in folder:
             assert "/" in folder, "A bare name would be looked up on PyPI."
             assert (manual.ROOT / folder / "pyproject.toml").exists()
