@@ -40,6 +40,8 @@ class Gradients:
         axes: Sequence[Axis],
         settings: Settings,
         pool: SlotPool,
+        label: str,
+        waits: Waits,
     ) -> None:
         total = sum(math.prod(layout.shape(name)) for name in layout.names)
         if sum(each.piece_shape.numel() for each in parameters) < _COMPACT_BELOW * total:
@@ -47,6 +49,7 @@ class Gradients:
         self.parameters = parameters
         self._layout, self._mesh, self._axes = layout, mesh, axes
         self._settings, self._pool = settings, pool
+        self._tag, self._waits = f"gradients of {label}", waits
         self._streams = streams_for(mesh.device)
         self._index = {each: index for index, each in enumerate(parameters)}
         self._dtype = settings.reduce_dtype(parameters[0].sharded.dtype)
@@ -57,9 +60,6 @@ class Gradients:
         self._local: dict[int, torch.Tensor] = {}
         self._partial: DBuffer | None = None
         self._in_flight: tuple[Slot, InFlight, bool] | None = None
-
-    def report_as(self, label: str, waits: Waits) -> None:
-        self._tag, self._waits = f"gradients of {label}", waits
 
     @property
     def received(self) -> bool:

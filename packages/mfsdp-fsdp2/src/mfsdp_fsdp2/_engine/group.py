@@ -195,9 +195,15 @@ class Group:
             if any(trainable):
                 chosen = list(itertools.compress(self.parameters, trainable))
                 self.gradients = Gradients(
-                    chosen, self.layout, self.mesh, self._routes.reduce, self.settings, self.pool
+                    chosen,
+                    self.layout,
+                    self.mesh,
+                    self._routes.reduce,
+                    self.settings,
+                    self.pool,
+                    self.label,
+                    self._waits,
                 )
-                self.gradients.report_as(self.label, self._waits)
 
     def drop_gradients(self) -> None:
         """Stop managing gradients. Those that parameters hold stay with them, complete."""
