@@ -8,14 +8,16 @@ import contextlib
 import platform
 import sys
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from mfsdp_comm import host_memory
 
-_HEADER_BYTES = 256
+if TYPE_CHECKING:
+    from ._line import Line
 
-Poll = Callable[[str, Callable[[], tuple[Any, Any]]], tuple[Any, list[Any]]]
+_HEADER_BYTES = 256
 
 
 class Outbox:
@@ -49,7 +51,7 @@ class Outboxes:
         return self._own
 
     def connect(
-        self, poll: Poll, plan: str, tickets: Sequence[str | None], neighbours: Collection[int]
+        self, line: "Line", plan: str, tickets: Sequence[str | None], neighbours: Collection[int]
     ) -> dict[int, Outbox]:
         """The neighbours' outboxes by rank; none at all if any rank cannot map one. Collective."""
         if not any(tickets):
@@ -57,10 +59,10 @@ class Outboxes:
         if self._settled != (plan, tickets):
             self._settled = None
             wanted = [tickets[rank] for rank in neighbours]
-            _, faults = poll("mapping staging memory", lambda: (None, self._map(wanted)))
+            _, faults = line.poll("mapping staging memory", lambda: (None, self._map(wanted)))
             if fault := next(filter(None, faults), None):
                 # In a vote, because a rank may treat warnings as errors.
-                poll("turning to gloo", lambda: (None, self._give_up(fault)))
+                line.vote("turning to gloo", partial(self._give_up, fault))
                 return {}
             self._settled = plan, tickets
         return {rank: self._mapped[str(tickets[rank])] for rank in neighbours}

@@ -203,7 +203,7 @@ def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
             mover.run(line, nearby, advance)
 
     mover, tickets = line.poll("allocating staging memory", allocate)
-    nearby = outboxes.connect(line.poll, plan.digest, tickets, schedule.neighbours)
+    nearby = outboxes.connect(line, plan.digest, tickets, schedule.neighbours)
     line.vote("moving tensors", move)
     return plan.report
 
