@@ -35,7 +35,7 @@ def train(device, folder):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    dist_checkpointing.save(model.sharded_state_dict(), folder)
+    dist_checkpointing.save(gpt.sharded_state_dict(), folder)
     return losses
 
 

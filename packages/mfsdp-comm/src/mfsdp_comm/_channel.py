@@ -28,6 +28,7 @@ _FRAME_TAG, _OVERFLOW_TAG, _NOTICE_TAG, _PROBE_TAG = range(4)
 _SPIN_SECONDS = 0.0005
 # A peer may leave just after an operation that is about to finish here as well.
 _GRACE_SECONDS = 1.0
+_DELIVERY_SECONDS = 0.1
 
 # A forked child, such as a data loader's worker, must never destroy its copy of a gloo context:
 # that joins threads which it does not have. So it holds every channel for good.
@@ -75,6 +76,7 @@ class Channel:
         # Dropping a send loses it, so each is held until it is known to have left.
         self._sends: list[Any] = []
         self._notified = False
+        self._reason_delivered = 0.0
         _channels.add(self)
 
     def exchange(self, payload: bytes, header: bytes, *, compare: bool = True) -> list[bytes]:
@@ -107,6 +109,12 @@ class Channel:
             self._notified = True
             text = (reason or "").encode(errors="backslashreplace")
             self._send(_NOTICE_TAG, _NOTICE.pack(reason is not None, text))
+            if reason is not None and self._peers:
+                self._reason_delivered = time.monotonic() + _DELIVERY_SECONDS
+
+    def linger(self) -> None:
+        """Call before dropping the channel: a reason that is still on its way would be lost."""
+        time.sleep(max(self._reason_delivered - time.monotonic(), 0))
 
     def raise_if_aborted(self, header: bytes) -> None:
         for peer, reason in self._departures(self._peers).items():

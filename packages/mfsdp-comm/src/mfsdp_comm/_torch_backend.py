@@ -164,7 +164,8 @@ class TorchBackend(Backend):
         self._channel.notify(reason)
 
     def _close(self) -> None:
-        vars(self).pop("_channel", None)
+        if (channel := vars(self).pop("_channel", None)) is not None:
+            channel.linger()
 
 
 class _TorchHandle(Handle):
