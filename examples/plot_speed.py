@@ -32,7 +32,7 @@ def main(results: str, picture: str) -> None:
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0][0].invert_yaxis()
     figure.supxlabel("Milliseconds per step on two CPU ranks; shorter is better", fontsize="medium")
-    figure.savefig(picture, metadata={"Date": None} if picture.endswith(".svg") else None)
+    figure.savefig(picture, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The one that the examples name.
 PAGES = [
     ROOT / "README.md",
     *sorted(

@@ -14,7 +14,6 @@ import pytest
 from mfsdp_comm._cli import main as comm_command
 from test_run_command import HELPER, SCRIPT
 
-HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEEDS_A_CLUSTER = re.compile(r"--nproc-per-node 8")
 LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 
@@ -92,7 +91,7 @@ def run_lora_example(command):
     from tiny_transformers import build, byte_tokenizer
 
     for part in (build(vocab_size=257), byte_tokenizer()):
-        part.save_pretrained(HUB_MODEL)  # A folder of that name comes before the Hub.
+        part.save_pretrained(manual.HUB_MODEL)  # A folder of that name comes before the Hub.
     Path("notes.txt").write_text("Crows remember faces. " * 30)
     run(command)
     tuned = peft.PeftModel.from_pretrained(build(vocab_size=257), "adapter")

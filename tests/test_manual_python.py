@@ -19,7 +19,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # These need another session's packages, or are whole programs.
 RUN_ELSEWHERE = {
     "mfsdp_reshard.torchrec": "test_reshard_torchrec.py",
@@ -201,9 +200,9 @@ def hugging_face():
 
     plain = tiny_transformers.build()
     if dist.get_rank() == 0:
-        plain.save_pretrained(HUB_MODEL)  # A folder of that name comes before the Hub.
+        plain.save_pretrained(manual.HUB_MODEL)  # A folder of that name comes before the Hub.
     dist.barrier()
-    names = yield {"folder": HUB_MODEL}
+    names = yield {"folder": manual.HUB_MODEL}
     tiny_transformers.train_beside(names["model"], plain, steps=1)
 
 

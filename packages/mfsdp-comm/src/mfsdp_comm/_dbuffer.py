@@ -153,7 +153,7 @@ class DBuffer:
 
     def copy_(self, source: DBuffer) -> None:
         """Copy a buffer that holds the same rows, converting dtype and device."""
-        if (source._ranks, source.layout) != (self._ranks, self.layout):
+        if source._ranks != self._ranks or source.layout != self.layout:
             raise ValueError("DBuffer.copy_ needs a source with the same layout and rows.")
         for target, lane in zip(self.lanes, source.lanes, strict=True):
             # A copy to the host must have landed before the caller reads it.

@@ -179,10 +179,9 @@ class GatheredWeights:
     def take_edits(self) -> list[int]:
         """The indices of the parameters modified in place since the last call."""
         before, self._versions = self._versions, compat.versions(self.tensors)
-        if before == self._versions and not self._untracked:
-            return []
         edited = {index for index, data in self._untracked.items() if compat.take_version(data)}
-        edited.update(i for i, version in enumerate(self._versions) if version != before[i])
+        if before != self._versions:
+            edited.update(i for i, version in enumerate(self._versions) if version != before[i])
         for index in edited:
             tensor, piece = self.tensors[index], self.pieces[index]
             # set_() has moved it, as cuDNN does with the weights of an RNN.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +26,6 @@ from .streams import InFlight, streams_for
 from .timing import Waits
 
 _serials = itertools.count()
-_is_trainable = operator.attrgetter("sharded.requires_grad")
 
 
 class _Views(NamedTuple):
@@ -188,7 +186,7 @@ class Group:
             self._keep_coarse_shard(self._views.nearby)
 
     def follow_trainability(self) -> None:
-        trainable = list(map(_is_trainable, self.parameters))
+        trainable = [each.sharded.requires_grad for each in self.parameters]
         if trainable != self._trainable:
             self.drop_gradients()
             self._trainable = trainable
@@ -265,12 +263,11 @@ class Group:
             self._payload.fill(views.levels[-1], self._stamp)
 
     def _gather(self, views: _Views, tag: str) -> Transition[Any]:
-        transition: Transition[Any] | None = None
+        transition: Transition[Any] = Transition(views.levels[0], [])
         for level in [views.nearby] if self._coarse_is_current else views.levels[-2::-1]:
-            if transition is not None:
-                transition.wait()
+            transition.wait()
             transition = level.all_gather(tag=tag)
-        return transition or Transition(views.levels[0], [])
+        return transition
 
     def _keep_coarse_shard(self, nearby: Any) -> None:
         if nearby is None:

@@ -16,8 +16,6 @@ from .optimizer_guard import optimizer_steps
 from .parameter import ManagedParameter
 from .settings import Settings
 
-_local_tensor = operator.attrgetter("sharded._local_tensor")
-
 
 class Shard:
     """One flat buffer in the layout's sharded state, and each parameter's rows within it."""
@@ -99,7 +97,7 @@ class Master:
         return Stamp(optimizer_steps(), counters, None if packed else _addresses(locals_))
 
     def _locals(self) -> list[torch.Tensor]:
-        return list(map(_local_tensor, self._parameters))
+        return [each.sharded._local_tensor for each in self._parameters]
 
     def _is_packed(self) -> bool:
         return self.shard is not None and _addresses(self._locals()) == _addresses(

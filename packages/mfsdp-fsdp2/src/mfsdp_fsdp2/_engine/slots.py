@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from .streams import InFlight
 
 _Views = TypeVar("_Views")
 _ALIGNMENT = 256
-_size = operator.attrgetter("nbytes")
 
 
 class Slot:
@@ -65,14 +63,14 @@ class SlotPool:
             self._free.extend(map(self._allocate, missing))
 
     def has_room(self, nbytes: int) -> bool:
-        return max(map(_size, self._free), default=-1) >= nbytes
+        return any(slot.nbytes >= nbytes for slot in self._free)
 
     def take(self, nbytes: int) -> Slot:
         """The smallest free slot that fits, ready to be written. Allocates if there is none."""
         fitting = [slot for slot in self._free if slot.nbytes >= nbytes]
         if not fitting:
             return self._allocate(_slot_size(nbytes))
-        slot = min(fitting, key=_preference) if len(fitting) > 1 else fitting[0]
+        slot = min(fitting, key=lambda slot: (slot.nbytes, slot.content is not None))
         self._free.remove(slot)
         if slot.last_use is not None:
             slot.last_use.wait()
@@ -108,10 +106,6 @@ def shared_pool(backend: Backend) -> SlotPool:
     if pool is None or not all(alive):
         pool = _pools[backend] = SlotPool(backend)
     return pool
-
-
-def _preference(slot: Slot) -> tuple[int, bool]:
-    return slot.nbytes, slot.content is not None
 
 
 def aligned(nbytes: int) -> int:
