@@ -2,7 +2,9 @@
 
 import gc
 import os
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -216,6 +218,31 @@ def test_cleared_gradients_take_no_memory_until_backward_reaches_them():
     twins.backward()
     assert min(sizes[2:]) > 0
     twins.step()
+
+
+def mapping_flags(address):
+    """What Linux records about the memory at `address`."""
+    smaps = Path("/proc/self/smaps").read_text()
+    for start, stop, flags in re.findall(r"^(\w+)-(\w+) (?s:.*?)^VmFlags:(.*)", smaps, re.M):
+        if int(start, 16) <= address < int(stop, 16):
+            return flags.split()
+    raise LookupError(address)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+@on_ranks(1)
+def test_gradient_memory_that_is_taken_again_asks_for_huge_pages():
+    # Larger than any block that malloc keeps, so the memory has no earlier owner's advice.
+    model = fully_shard(nn.Linear(4096, 4096, bias=False), backend="torch")
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.ones(4096)).sum().backward()
+    gradient = model.weight.grad.to_local()
+    assert gradient.eq(1).all()
+    assert "hg" in mapping_flags(gradient[2048].data_ptr())
+    forget_slots("torch")
 
 
 @pytest.mark.parametrize("keep", ["grad", "local"])

@@ -14,6 +14,7 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
 from .._tensor import ShardedDTensor
+from .huge_pages import prefer_huge_pages
 from .master import Shard
 from .mesh import DataParallel
 from .parameter import ManagedParameter
@@ -162,6 +163,7 @@ class GradientStore:
         shard = self._shard or self._allocate()
         if self._is_vacant:
             shard.flat.untyped_storage().resize_(shard.flat.nbytes)
+            prefer_huge_pages(shard.flat)
             self._is_vacant = False
         return shard
 
