@@ -162,6 +162,33 @@ def test_converting_while_gradients_are_unreduced():
 
 
 @on_ranks()
+def test_share_memory_is_refused_and_the_model_trains_on():
+    twins = Twins()
+    twins.backward()
+    with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+        twins.model.share_memory()
+    twins.step()
+    twins.train(1)
+
+
+class TriplingItsGradient(Block):
+    def forward(self, x):
+        self.handle = self.up.weight.register_hook(lambda gradient: gradient * 3)
+        return super().forward(x)
+
+
+@on_ranks()
+def test_a_hook_registered_during_forward_runs_in_backward():
+    def loss(model, x, rank):
+        for block in model.blocks:
+            if hasattr(block, "handle"):
+                block.handle.remove()
+        return square_loss(model, x, rank)
+
+    Twins(lambda: Net(block=TriplingItsGradient)).train(2, loss)
+
+
+@on_ranks()
 def test_unusual_buffers():
     model = Net(1).to("meta")
     model.register_buffer("expanded", (torch.arange(4) + dist.get_rank()).expand(2, -1))

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -237,3 +238,18 @@ def test_full_tensor_is_differentiable():
     ours, _ = weights()
     (ours.full_tensor(grad_placements=[Partial("avg")]) * OTHER * dist.get_rank()).sum().backward()
     assert_same(ours.grad, OTHER / 2)
+
+
+@on_ranks()
+def test_raw_memory_is_refused_unless_every_rank_holds_all_of_it():
+    weight = fully_shard(nn.Linear(4, 6)).weight.detach().fill_(1)
+    for reach in (
+        np.asarray,
+        np.from_dlpack,
+        torch.from_dlpack,
+        lambda tensor: tensor.apply_(abs),
+        lambda tensor: tensor.share_memory_(),
+    ):
+        with pytest.raises(RuntimeError, match="Call full_tensor"):
+            reach(weight)
+        assert reach(weight.sum()).item() == 24

@@ -166,13 +166,29 @@ class ShardedDTensor(DTensor):
     def tolist(self) -> Any:
         return Operands().whole(self).tolist()
 
+    # These bypass dispatch. torch's own would read the wrapper's memory, and it has none.
+
     def numpy(self, *, force: bool = False) -> Any:
+        return self._held_whole("share memory with an array").numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._held_whole("share memory with an array").__dlpack__(**options)
+
+    def apply_(self, callable: Callable[[Any], Any]) -> ShardedDTensor:
+        self._held_whole("run apply_()").apply_(callable)
+        return self
+
+    def share_memory_(self) -> ShardedDTensor:
+        if self.is_cpu:  # elsewhere torch's does nothing too
+            self._held_whole("move to shared memory").share_memory_()
+        return self
+
+    def _held_whole(self, action: str) -> torch.Tensor:
         if self._sharding.cuts or self._lazy_view is not None:
             raise RuntimeError(
-                "A sharded tensor cannot share memory with an array. "
-                "Call full_tensor() or to_local() first."
+                f"A sharded tensor cannot {action}. Call full_tensor() or to_local() first."
             )
-        return self.to_local().numpy(force=force)
+        return self.to_local()
 
     def __format__(self, format_spec: str) -> str:
         if self.ndim == 0 and not self.is_meta and (format_spec or not self._sharding.cuts):
