@@ -186,7 +186,8 @@ class ShardedDTensor(DTensor):
     def _held_whole(self, action: str) -> torch.Tensor:
         if self._sharding.cuts or self._lazy_view is not None:
             raise RuntimeError(
-                f"A sharded tensor cannot {action}. Call full_tensor() or to_local() first."
+                f"A sharded tensor cannot {action}. Call full_tensor() or to_local() first, "
+                "or unshard_model for a whole model."
             )
         return self.to_local()
 
