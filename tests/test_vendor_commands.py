@@ -6,19 +6,17 @@ import sys
 from functools import partial
 
 import mori_stand_in
-import nccl_stand_in
 import pytest
 import torch.distributed as dist
 from mfsdp_comm._cli import main
 from mfsdp_comm.testing import RankPool
+from test_vendor_nccl import installed as nccl_installed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are the ranks forked")
 
 STAND_INS = {
-    "nccl": partial(nccl_stand_in.installed, "NVIDIA"),
-    "rccl_sdma": partial(
-        nccl_stand_in.installed, "AMD", TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK="true"
-    ),
+    "nccl": partial(nccl_installed, "nccl"),
+    "rccl_sdma": partial(nccl_installed, "rccl_sdma"),
     "mori": mori_stand_in.installed,
 }
 
