@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from mfsdp_comm import open_backend
+from mfsdp_comm import CommunicationError, open_backend
 from mfsdp_comm.testing import ranks
 
 
@@ -54,6 +54,20 @@ def wait_for_two_backends_in_opposite_orders():
 
 def test_a_blocked_wait_serves_other_backends():
     assert ranks(2).run(wait_for_two_backends_in_opposite_orders) == [[2.0, 4.0]] * 2
+
+
+def fail_while_adding_up():
+    with open_backend("shm") as backend:
+        full = backend.allocate(4, torch.float32)
+        kind = CommunicationError if backend.rank else ZeroDivisionError
+        handle = backend.reduce_scatter_with(lambda _: 1 / backend.rank, full)
+        with pytest.raises(kind, match="division by zero"):
+            handle.wait()
+        return backend.usable
+
+
+def test_an_error_in_add_up_reaches_every_rank():
+    assert ranks(2).run(fail_while_adding_up) == [False, False]
 
 
 def random_terms(rank, dtype):

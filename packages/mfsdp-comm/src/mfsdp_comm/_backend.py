@@ -3,7 +3,7 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, TypeVar
 
 import torch
@@ -13,6 +13,8 @@ from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._operation import Operation, check_shard, check_tensor, describe, make_header
 
 INTERFACE_VERSION = 1
+
+AddUp = Callable[[Sequence[torch.Tensor]], object]
 
 _Self = TypeVar("_Self", bound="Backend")
 _Error = TypeVar("_Error", bound=BaseException)
@@ -50,6 +52,8 @@ class Backend(ABC):
     #: What the backend runs itself rather than through torch.distributed, out of "all_gather",
     #: "reduce_scatter", "all_reduce" and "uneven" (the first two with unequal counts).
     accelerated: ClassVar[frozenset[str]] = frozenset()
+    #: Whether ranks can read each other's allocations in place, as `reduce_scatter_with` needs.
+    maps_peers: ClassVar[bool] = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Set up local state only. Whatever involves peers belongs in `_open`."""
@@ -150,6 +154,25 @@ class Backend(ABC):
         check_shard(shard, full, op, self.rank)
         return self._reduce_scatter(shard, full, op)
 
+    def reduce_scatter_with(
+        self,
+        add_up: AddUp,
+        full: torch.Tensor,
+        *,
+        counts: Sequence[int] | None = None,
+        tag: str = "",
+    ) -> Handle:
+        """A `reduce_scatter` whose sum this rank forms itself. Peers may call either.
+
+        By the end of the wait, `add_up` has been called once with this rank's slice of each peer's
+        `full`, flat, starting with the next rank's. It may read them until it returns, and must not
+        communicate. This rank's slice of its own `full` is neither read nor written.
+        """
+        op = self._describe("reduce_scatter", full, "full", counts, tag)
+        if not callable(add_up):
+            raise TypeError(f"`add_up` must be a function, not {type(add_up).__name__}.")
+        return self._reduce_scatter_with(add_up, full, op)
+
     def all_reduce(self, tensor: torch.Tensor, *, tag: str = "") -> Handle:
         """Sum `tensor` over the ranks in place. Every rank gets the same bits."""
         return self._all_reduce(tensor, self._describe("all_reduce", tensor, "tensor", None, tag))
@@ -224,6 +247,13 @@ class Backend(ABC):
 
     def _register(self) -> None:  # noqa: B027
         """Register memory. Backends that need no registration have nothing to do."""
+
+    def _reduce_scatter_with(self, add_up: AddUp, full: torch.Tensor, op: Operation) -> Handle:
+        """For backends that set `maps_peers`."""
+        raise TypeError(
+            f"The {self.name} backend does not map its peers' memory (see `maps_peers`). "
+            "Use reduce_scatter."
+        )
 
     @abstractmethod
     def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:

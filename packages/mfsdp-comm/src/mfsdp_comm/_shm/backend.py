@@ -6,11 +6,12 @@ import os
 import platform
 import sys
 import weakref
+from functools import partial
 from itertools import accumulate
 
 import torch
 
-from mfsdp_comm._backend import Backend, Handle
+from mfsdp_comm._backend import AddUp, Backend, Handle
 from mfsdp_comm._errors import SelectionError
 from mfsdp_comm._lobby import meet
 from mfsdp_comm._operation import Operation
@@ -31,6 +32,7 @@ class ShmBackend(Backend):
     name = "shm"
     interface_version = 1
     accelerated = frozenset({"all_gather", "reduce_scatter", "all_reduce", "uneven"})
+    maps_peers = True
 
     @classmethod
     def unavailable_reason(cls, device: torch.device) -> str | None:
@@ -110,6 +112,15 @@ class ShmBackend(Backend):
         key = op.header, full.data_ptr(), shard.data_ptr()
         plan = self._plans.get(key) or self._plan("reduce_scatter", op, key)
         return self._queue.submit(plan, (full.untyped_storage(), shard.untyped_storage()))
+
+    def _reduce_scatter_with(self, add_up: AddUp, full: torch.Tensor, op: Operation) -> Handle:
+        whole = full.data_ptr()
+        segment = self._segments.find(whole)
+        route = Route(self._control, op, whole, whole, segment.stride if segment else None)
+        note = pack_note(op.header, *_locate(whole, segment))
+        # Never cached: the plan keeps alive whatever `add_up` holds.
+        plan = Plan(op.header, note, note, partial(route.show_addends, add_up), bool(segment))
+        return self._queue.submit(plan, (full.untyped_storage(), segment))
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         whole = tensor.data_ptr()

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from mfsdp_comm._backend import AddUp
 from mfsdp_comm._operation import Operation
 from mfsdp_comm._shm.control import PHASE, STAGE_BYTES, Control
 from mfsdp_comm._shm.memory import view
@@ -83,6 +84,15 @@ class Route:
         self._sum()
         return None
 
+    def show_addends(self, add_up: AddUp, index: int, same_place: bool) -> Steps | None:
+        """Like `reduce` to peers, but `add_up` does the arithmetic here."""
+        op, numel = self._op, self._op.counts[self._control.rank]
+        if not (same_place and self._direct):
+            return _show_staged(self._control, add_up, self._whole, op)
+        # A view cannot be empty.
+        add_up([view(address, numel or 1, op.dtype)[:numel] for address in self._addends])
+        return None
+
     def reduce_then_gather(self, index: int, same_place: bool) -> Steps:
         """Each element is summed by one rank and copied by the rest, so all get the same bits."""
         # Staging has barriers of its own. Without it, we must wait for the peers' sums.
@@ -115,7 +125,10 @@ def gather_staged(control: Control, whole: int, op: Operation) -> Steps:
             memmove(slices[peer] + start, control.stage(peer, phase), sizes[peer])
 
 
-def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> Steps:
+def _scatter_staged(
+    control: Control, whole: int, op: Operation, receive: Callable[[int, int, list[int]], None]
+) -> Steps:
+    """`receive` gets each piece of this rank's slice: byte offset, size, and address by peer."""
     rank = control.rank
     slices = [whole + offset * op.dtype.itemsize for offset in op.offsets]
     piece_bytes = STAGE_BYTES // len(slices) // 64 * 64
@@ -126,8 +139,28 @@ def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> S
             memmove(stage + peer * piece_bytes, slices[peer] + start, sizes[peer])
         yield from _barrier(control)
         others = [control.stage(peer, phase) + rank * piece_bytes for peer in control.peers]
-        numel = sizes[rank] // op.dtype.itemsize
-        _summation(shard + start, slices[rank] + start, others, numel, op.dtype)()
+        receive(start, sizes[rank], others)
+
+
+def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> Steps:
+    own = whole + op.offsets[control.rank] * op.dtype.itemsize
+
+    def add(start: int, nbytes: int, others: list[int]) -> None:
+        _summation(shard + start, own + start, others, nbytes // op.dtype.itemsize, op.dtype)()
+
+    return _scatter_staged(control, whole, op, add)
+
+
+def _show_staged(control: Control, add_up: AddUp, whole: int, op: Operation) -> Steps:
+    numel = op.counts[control.rank]
+    addends = [torch.empty(numel, dtype=op.dtype, device="cpu") for _ in control.peers]
+
+    def collect(start: int, nbytes: int, others: list[int]) -> None:
+        for addend, address in zip(addends, others, strict=True):
+            memmove(addend.data_ptr() + start, address, nbytes)
+
+    yield from _scatter_staged(control, whole, op, collect)
+    add_up(addends)
 
 
 def _summation(

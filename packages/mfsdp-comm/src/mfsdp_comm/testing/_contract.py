@@ -184,6 +184,38 @@ def _ranks_may_use_different_memory(backend: Backend) -> None:
 
 
 @_check
+def _a_rank_may_form_its_own_sum(backend: Backend) -> None:
+    ranks = range(backend.world_size)
+    if not backend.maps_peers:
+        with _raises(TypeError, "maps_peers"):
+            backend.reduce_scatter_with(print, _buffer(backend, len(ranks), torch.float32, True))
+        return
+    for counts in ([5 * rank for rank in ranks], [300_007] * len(ranks)):
+        for own in (True, False):
+            for summing in (ranks, ranks[:1], ranks[1:]):
+                case = _Case(backend, "reduce_scatter", counts, own=own)
+                if backend.rank in summing:
+                    _receive_addends(backend, case.whole, counts)
+                else:
+                    case.start().finish()
+
+
+def _receive_addends(backend: Backend, whole: torch.Tensor, counts: list[int]) -> None:
+    rank, size = backend.rank, backend.world_size
+    inputs = [_values((rank + step) % size, len(whole), whole.dtype) for step in range(size)]
+    calls: list[list[torch.Tensor]] = []
+    backend.reduce_scatter_with(
+        lambda addends: calls.append([each.clone() for each in addends]),
+        whole.copy_(inputs[0]),
+        counts=counts,
+    ).wait()
+    _require(list(map(len, calls)) == [size - 1], "`add_up` runs once, with an addend per peer")
+    for addend, peer_input in zip(calls[0], inputs[1:], strict=True):
+        _require_equal(addend, peer_input.split(counts)[rank])
+    _require_equal(whole, inputs[0])
+
+
+@_check
 def _all_reduce_gives_identical_bits(backend: Backend) -> None:
     for dtype in (torch.float32, torch.bfloat16):
         for own in (True, False):
@@ -261,6 +293,8 @@ def _bad_arguments_raise_and_do_no_harm(backend: Backend) -> None:
         backend.all_reduce(whole[::2])
     with _raises(TypeError, "bool"):
         backend.all_reduce(whole.bool())
+    with _raises(TypeError, "add_up"):
+        backend.reduce_scatter_with(shard, whole)  # type: ignore[arg-type]
     with _raises(ValueError, "-1"):
         backend.allocate(-1, torch.uint8)
     _Case(backend, "all_reduce", [4] * size).start().finish()
