@@ -1,14 +1,17 @@
 """Tiny models, and a sharded model beside its unsharded oracle."""
 
+import contextlib
 import functools
 import inspect
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from mfsdp_comm import shared_backend
 from mfsdp_comm.testing import EarlyBackend, LateBackend, ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
+from mfsdp_fsdp2._engine import direct_sum
 from mfsdp_fsdp2._tensor import ShardedDTensor
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -47,6 +50,27 @@ def forget_slots(backend=None, group=None):
     opened = shared_backend(backend, group)
     dist.barrier(group)
     opened.close()
+
+
+def spy(patch, backend, method):
+    """The list that will receive (arguments, keywords, result) of each call."""
+    calls, original = [], getattr(type(backend), method)
+
+    def recording(self, *args, **kwargs):
+        calls.append((args, kwargs, original(self, *args, **kwargs)))
+        return calls[-1][2]
+
+    patch.setattr(type(backend), method, recording)
+    return calls
+
+
+@contextlib.contextmanager
+def tiny_direct_sums():
+    """Has tiny models reduce as large ones do on shm, in chunks that cut their rows."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(direct_sum, "_SMALLEST_MEAN_BYTES", 0)
+        patch.setattr(direct_sum, "_CHUNK_BYTES", 200)
+        yield
 
 
 class Block(nn.Module):

@@ -1,5 +1,6 @@
 """Random models, units, strategies and sequences of calls all equal the unsharded run."""
 
+import contextlib
 import copy
 import tempfile
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from fsdp_harness import BACKENDS, WIDTH, Block, Twins, batch, mesh_2d
+from fsdp_harness import BACKENDS, WIDTH, Block, Twins, batch, mesh_2d, tiny_direct_sums
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mfsdp_comm.testing import ranks
@@ -111,13 +112,14 @@ class Program:
             self.twins.plain.load_state_dict(self.saved)
 
 
-def run(layers, strategy, placement, backend, spread, calls, folder):
+def run(layers, strategy, placement, backend, spread, direct, calls, folder):
     options = {"placement": placement, "backend": BACKENDS[backend], **strategy}
     if dist.get_world_size() == 4:
         options.update(mesh=mesh_2d(), spread_optimizer=spread)
     program = Program(layers, options, folder)
-    for name, order, flag in [*calls, ("train", [0, 1, 2, 3], True)]:
-        getattr(program, name)(order, flag)
+    with tiny_direct_sums() if direct else contextlib.nullcontext():
+        for name, order, flag in [*calls, ("train", [0, 1, 2, 3], True)]:
+            getattr(program, name)(order, flag)
 
 
 CALLS = ["train", "accumulate", "evaluate", "skip", "freeze", "fail", "save", "load"]
@@ -148,6 +150,7 @@ STRATEGIES = [
     placement=st.sampled_from([RowAtomic(), BlockAtomic(3), TensorAtomic()]),
     backend=st.sampled_from(["shm", "late", "torch"]),
     spread=st.booleans(),
+    direct=st.booleans(),
     calls=st.lists(
         st.tuples(st.sampled_from(CALLS), st.lists(st.integers(0, 3), max_size=4), st.booleans()),
         min_size=3,

@@ -2,9 +2,7 @@
 
 import gc
 import os
-import re
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +18,7 @@ from fsdp_harness import (
     forget_slots,
     on_ranks,
     shard_blocks,
+    spy,
     square_loss,
 )
 from mfsdp_comm import CommunicationError, shared_backend
@@ -28,18 +27,6 @@ from mfsdp_fsdp2 import fully_shard, summary
 from mfsdp_fsdp2._engine.gathered import RELEASED_VERSION
 from mfsdp_fsdp2._engine.streams import InFlight
 from torch import nn
-
-
-def spy(patch, backend, method):
-    """The list that will receive (arguments, keywords, result) of each call."""
-    calls, original = [], getattr(type(backend), method)
-
-    def recording(self, *args, **kwargs):
-        calls.append((args, kwargs, original(self, *args, **kwargs)))
-        return calls[-1][2]
-
-    patch.setattr(type(backend), method, recording)
-    return calls
 
 
 def lies_in(tensor, buffer):
@@ -218,31 +205,6 @@ def test_cleared_gradients_take_no_memory_until_backward_reaches_them():
     twins.backward()
     assert min(sizes[2:]) > 0
     twins.step()
-
-
-def mapping_flags(address):
-    """What Linux records about the memory at `address`."""
-    smaps = Path("/proc/self/smaps").read_text()
-    for start, stop, flags in re.findall(r"^(\w+)-(\w+) (?s:.*?)^VmFlags:(.*)", smaps, re.M):
-        if int(start, 16) <= address < int(stop, 16):
-            return flags.split()
-    raise LookupError(address)
-
-
-@pytest.mark.skipif(
-    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
-)
-@on_ranks(1)
-def test_gradient_memory_that_is_taken_again_asks_for_huge_pages():
-    # Larger than any block that malloc keeps, so the memory has no earlier owner's advice.
-    model = fully_shard(nn.Linear(4096, 4096, bias=False), backend="torch")
-    for _ in range(2):
-        model.zero_grad()
-        model(torch.ones(4096)).sum().backward()
-    gradient = model.weight.grad.to_local()
-    assert gradient.eq(1).all()
-    assert "hg" in mapping_flags(gradient[2048].data_ptr())
-    forget_slots("torch")
 
 
 @pytest.mark.parametrize("keep", ["grad", "local"])

@@ -14,9 +14,9 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
 from .._tensor import ShardedDTensor
-from .huge_pages import prefer_huge_pages
 from .master import Shard
 from .mesh import DataParallel
+from .page_faults import holds_heap_open, note_allocation
 from .parameter import ManagedParameter
 from .settings import Settings
 
@@ -45,7 +45,7 @@ class GradientStore:
         self._tensors: list[ShardedDTensor] = []
         self._idle_references: list[tuple[int, ...]] = []
         self._idle_buffer_users = (0, 0)
-        self._is_blank = True  # the buffer holds leftovers that count as zeros
+        self.is_blank = True  # the buffer holds leftovers that count as zeros
         self._is_vacant = False
         self.is_withheld = False
 
@@ -59,11 +59,13 @@ class GradientStore:
         # Pinned memory is slow to allocate, and activations could not use it.
         if self._is_vacant or self._shard is None or self.is_withheld or self._settings.offload:
             return self._is_vacant
+        if holds_heap_open(self._shard.flat):
+            return False
         storage, everything = self._shard.flat.untyped_storage(), range(len(self._tensors))
         # A `.grad` that is still set counts as kept, and so does a NumPy array.
         if storage.resizable() and not self._is_kept_elsewhere(everything):
             storage.resize_(0)
-            self._is_vacant = self._is_blank = True
+            self._is_vacant = self.is_blank = True
         return self._is_vacant
 
     def reopen(self) -> Sequence[int]:
@@ -76,7 +78,7 @@ class GradientStore:
         if cleared and self._is_kept_elsewhere(cleared):
             self._move(cleared, was_withheld)
         if len(cleared) == len(everything):
-            self._is_blank = True
+            self.is_blank = True
         else:
             for index in cleared:
                 self._shard.locals[index].zero_()
@@ -91,22 +93,30 @@ class GradientStore:
             pairs = zip(shard.locals, rows, strict=True)
         for target, source in pairs:
             source = source.to(target.device)
-            if not self._is_blank:
+            if not self.is_blank:
                 target.add_(source, alpha=scale)
             elif source.dtype == target.dtype:
                 torch.mul(source, scale, out=target)
             else:
                 target.copy_(source).mul_(scale)  # scaled in the master's precision
-        self._is_blank = False
+        self.is_blank = False
+
+    def lend_blank(self) -> DBuffer:
+        """The buffer, for a sum to overwrite. It counts as blank until `mark_written`."""
+        assert self.is_blank
+        return self._occupy().buffer
+
+    def mark_written(self) -> None:
+        self.is_blank = False
 
     def publish(self, used: int, complete: Callable[[], None] | None) -> None:
         """Set `.grad` on the parameters in `used`; with `complete`, a read must call it first."""
         if not used and (self._shard is None or self._is_vacant):
             return
         shard = self._occupy()
-        if used and self._is_blank:
+        if used and self.is_blank:
             shard.flat.zero_()
-            self._is_blank = False
+            self.is_blank = False
         shown = []
         for index, parameter in enumerate(self._parameters):
             tensor, current = self._tensors[index], parameter.sharded.grad
@@ -163,7 +173,7 @@ class GradientStore:
         shard = self._shard or self._allocate()
         if self._is_vacant:
             shard.flat.untyped_storage().resize_(shard.flat.nbytes)
-            prefer_huge_pages(shard.flat)
+            note_allocation(shard.flat)
             self._is_vacant = False
         return shard
 

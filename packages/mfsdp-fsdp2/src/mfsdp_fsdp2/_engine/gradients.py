@@ -11,6 +11,7 @@ from mfsdp_comm import Axis, DBuffer, State, Transition
 from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
+from .direct_sum import plan_direct_sum
 from .gradient_store import GradientStore
 from .mesh import DataParallel
 from .parameter import ManagedParameter
@@ -55,11 +56,12 @@ class Gradients:
         self._dtype = settings.reduce_dtype(parameters[0].sharded.dtype)
         self.nbytes = DBuffer.numel(layout, axes, mesh.states(0)) * self._dtype.itemsize
         self.store = GradientStore(parameters, layout, mesh, settings)
+        self._direct = plan_direct_sum(parameters, layout, mesh, axes, self._dtype)
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
         self.has_local = False  # on any rank
         self._local: dict[int, torch.Tensor] = {}
         self._partial: DBuffer | None = None
-        self._in_flight: tuple[Slot, InFlight, bool] | None = None
+        self._in_flight: tuple[Slot, InFlight, Callable[[DBuffer], None]] | None = None
 
     @property
     def received(self) -> bool:
@@ -98,21 +100,22 @@ class Gradients:
     def start_reduction(self, across_replicas: bool) -> None:
         self.finish_reduction()
         slot = self._pool.take(self.nbytes)
+        if self._can_sum_directly():
+            self._start_direct_sum(slot)
+            return
         full = traced("copy in", self._tag, self._fill, slot)
         final = across_replicas or len(self._axes) == 1
-        reduce = partial(self._reduce, full, final)
-        slot.last_use = self._streams.launch("reduce", self._tag, self._waits, reduce)
-        self._in_flight = (slot, slot.last_use, final)
+        in_flight = self._launch(slot, partial(self._reduce, full, final))
+        store = partial(traced, "store", self._tag, self._store, in_flight)
+        self._in_flight = (slot, in_flight, store if final else self._hold)
 
     def finish_reduction(self, keep: bool = True) -> None:
         if self._in_flight is None:
             return
-        (slot, in_flight, final), self._in_flight = self._in_flight, None
+        (slot, in_flight, accept), self._in_flight = self._in_flight, None
         reduced = in_flight.wait_readable()
-        if keep and final:
-            traced("store", self._tag, self._store, reduced, in_flight)
-        elif keep:
-            self._hold(reduced)
+        if keep:
+            accept(reduced)
         self._pool.give_back(slot)
 
     def catch_up(self) -> None:
@@ -150,6 +153,30 @@ class Gradients:
         full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
         return full, [each.whole_piece(full) for each in self.parameters]
 
+    def _launch(self, slot: Slot, reduce: Callable[[], Transition[DBuffer]]) -> InFlight:
+        slot.last_use = self._streams.launch("reduce", self._tag, self._waits, reduce)
+        return slot.last_use
+
+    def _can_sum_directly(self) -> bool:
+        """Each rank decides for itself: its peers see the same operation either way."""
+        return (
+            self._direct is not None
+            and self.store.is_blank
+            and self._settings.reduce_hook is None
+            and len(self._local) == len(self.parameters)
+            and all(type(each) is torch.Tensor for each in self._local.values())
+        )
+
+    def _start_direct_sum(self, slot: Slot) -> None:
+        assert self._direct is not None
+        full, _ = slot.views(self, self._carve)
+        gradients = [self._local[index].reshape(-1) for index in range(len(self.parameters))]
+        self._local, self.has_local = {}, False
+        traced("copy in", self._tag, self._direct.copy_in, gradients, full)
+        arguments = (gradients, full, self.store.lend_blank(), self._scale(), self._tag)
+        in_flight = self._launch(slot, partial(self._direct.reduce, *arguments))
+        self._in_flight = (slot, in_flight, lambda _: self.store.mark_written())
+
     def _fill(self, slot: Slot) -> DBuffer:
         """Move the local gradients into a slot, with zeros for the rest."""
         full, pieces = slot.views(self, self._carve)
@@ -185,9 +212,9 @@ class Gradients:
             for held, lane in zip(self._partial.lanes, reduced.lanes, strict=True):
                 held.add_(lane)
 
-    def _store(self, reduced: DBuffer, in_flight: InFlight) -> None:
+    def _store(self, in_flight: InFlight, reduced: DBuffer) -> None:
         self._partial = None  # only now: the reduce stream was reading it
-        scale = self._early_factor() / (self._settings.divide_factor or self._mesh.size)
+        scale = self._scale()
         if (hook := self._settings.reduce_hook) is not None:
             in_flight.wait()
             for lane in reduced.lanes:
@@ -195,6 +222,9 @@ class Gradients:
                 self._streams.run_on(self._settings.reduce_hook_stream, partial(hook, lane))
             scale = 1
         self.store.add(reduced, scale)
+
+    def _scale(self) -> float:
+        return self._early_factor() / (self._settings.divide_factor or self._mesh.size)
 
     def _early_factor(self) -> float:
         """A sum in fp16 could overflow and a mean underflow, so half the division comes first."""
