@@ -1,8 +1,10 @@
 """On shm, large gradients are summed without a copy of a rank's own rows, to the same bits."""
 
 import contextlib
+import gc
 import weakref
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ from fsdp_harness import (
 )
 from mfsdp_comm import shared_backend
 from mfsdp_fsdp2 import MixedPrecisionPolicy
+from mfsdp_fsdp2._engine.direct_sum import take_gradients
 from mfsdp_fsdp2._engine.gradients import Gradients
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from torch import nn
@@ -191,18 +194,104 @@ def raise_memory_error(*_):
     raise MemoryError
 
 
+class Explaining(Block):
+    """Can run a backward of its own inside its forward."""
+
+    nested = None
+
+    def forward(self, x):
+        if self.nested:
+            self.nested.pop().backward()
+        return super().forward(x)
+
+
+# With every weight gathered, nothing waits between a sum's start and the next unit's end.
+PENDING = {"backend": "shm", "reshard_after_forward": False}
+
+
+@pytest.mark.parametrize("inside_a_forward", [False, True])
 @on_ranks()
-def test_a_sum_in_flight_when_backward_fails_is_dropped():
+def test_a_sum_in_flight_when_backward_fails_is_dropped(inside_a_forward):
     with direct_sums() as count:
-        twins = Twins(backend="shm").train(1)
+        twins = Twins(lambda: Net(block=Explaining), **PENDING).train(1)
         count()
         hook = twins.model.blocks[2].up.register_full_backward_hook(raise_memory_error)
-        with pytest.raises(MemoryError):
-            twins.model(torch.ones(WIDTH)).sum().backward()
-        assert count() == 1
+        loss = twins.model(torch.ones(WIDTH)).sum()
         hook.remove()
-        twins.zero_grad()
+        twins.model.blocks[3].nested = [loss] if inside_a_forward else None
+        with pytest.raises(MemoryError):
+            (twins.model(torch.ones(WIDTH)) if inside_a_forward else loss).backward()
+        assert count() == 1
         twins.train(2)
+
+
+SHAPE = (WIDTH, WIDTH)
+# A workspace, and how a kernel's wrapper would show it as a tensor.
+WORKSPACES = {
+    "tensor": (lambda: torch.empty(SHAPE), lambda kept: kept.view(SHAPE)),
+    "numpy": (lambda: numpy.empty(SHAPE, "float32"), torch.from_numpy),
+    "storage": (
+        lambda: torch.empty(SHAPE).untyped_storage(),
+        lambda kept: torch.empty(0).set_(kept, 0, SHAPE),
+    ),
+    "grad": (lambda: torch.empty(SHAPE), lambda kept: kept),
+}
+
+
+class IntoWorkspace(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight, workspace):
+        context.saved = x, weight, workspace
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight, workspace = context.saved
+        del context.saved
+        result = torch.mm(gradient.t(), x, out=workspace())
+        if result is workspace():
+            weight.grad, result = result, None
+        return gradient @ weight, result, None
+
+
+class Fused(nn.Module):
+    workspace = None
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(SHAPE) / 4)
+
+    def forward(self, x):
+        if self.workspace is None:
+            return x @ self.weight.t()
+        return IntoWorkspace.apply(x, self.weight, self.workspace)
+
+
+@pytest.mark.parametrize("kind", WORKSPACES)
+@on_ranks()
+def test_layers_may_write_their_gradients_into_one_workspace(kind):
+    make, show = WORKSPACES[kind]
+    kept = make()
+    with direct_sums() as count:
+        twins = Twins(lambda: Net(block=Fused), **PENDING)
+        for block in twins.model.blocks:
+            block.workspace = lambda: show(kept)
+        twins.train(2)
+        assert count() == 5
+
+
+@on_ranks()
+def test_slots_do_not_keep_a_dead_models_gradients():
+    with tiny_direct_sums():
+        survivor, twins = Twins(backend="shm").train(1), Twins(backend="shm")
+        twins.backward()
+        storages = [
+            weakref.ref(each.grad.to_local().untyped_storage()) for each in twins.model.parameters()
+        ]
+        del twins
+        gc.collect()
+        assert not any(storage() is not None for storage in storages)
+        survivor.train(1)
 
 
 @on_ranks()
@@ -220,3 +309,12 @@ def test_autograds_gradients_are_freed_by_the_end_of_backward():
             block.up.register_forward_pre_hook(watch)
         twins.backward()
         assert [storage() for storage in storages] == [None] * 4
+
+
+def test_only_gradients_that_someone_else_holds_are_copied():
+    local = {0: torch.ones(2, 3), 1: torch.ones(2, 3)}
+    addresses, kept = [each.data_ptr() for each in local.values()], local[1]
+    taken = take_gradients(local)
+    assert [each.data_ptr() in addresses for each in taken] == [True, False]
+    kept.zero_()
+    assert [each.tolist() for each in taken] == [[1] * 6] * 2

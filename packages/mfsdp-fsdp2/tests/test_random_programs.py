@@ -1,6 +1,5 @@
 """Random models, units, strategies and sequences of calls all equal the unsharded run."""
 
-import contextlib
 import copy
 import tempfile
 
@@ -112,14 +111,18 @@ class Program:
             self.twins.plain.load_state_dict(self.saved)
 
 
-def run(layers, strategy, placement, backend, spread, direct, calls, folder):
+def run(layers, strategy, placement, backend, spread, calls, folder):
     options = {"placement": placement, "backend": BACKENDS[backend], **strategy}
     if dist.get_world_size() == 4:
         options.update(mesh=mesh_2d(), spread_optimizer=spread)
     program = Program(layers, options, folder)
-    with tiny_direct_sums() if direct else contextlib.nullcontext():
-        for name, order, flag in [*calls, ("train", [0, 1, 2, 3], True)]:
-            getattr(program, name)(order, flag)
+    for name, order, flag in [*calls, ("train", [0, 1, 2, 3], True)]:
+        getattr(program, name)(order, flag)
+
+
+def run_with_direct_sums(**program):
+    with tiny_direct_sums():
+        run(backend="shm", spread=False, **program)
 
 
 CALLS = ["train", "accumulate", "evaluate", "skip", "freeze", "fail", "save", "load"]
@@ -132,31 +135,45 @@ STRATEGIES = [
 ]
 
 
-@settings(
-    max_examples=60,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
+LAYERS = st.lists(
+    st.tuples(st.sampled_from(list(KINDS)), st.sampled_from(["own", "root", "nested", "list"])),
+    min_size=1,
+    max_size=4,
 )
+PLACEMENTS = st.sampled_from([RowAtomic(), BlockAtomic(3), TensorAtomic()])
+SEQUENCES = st.lists(
+    st.tuples(st.sampled_from(CALLS), st.lists(st.integers(0, 3), max_size=4), st.booleans()),
+    min_size=3,
+    max_size=8,
+)
+SEEDED = settings(
+    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+@settings(SEEDED, max_examples=60)
 @given(
     size=st.sampled_from([2, 1, 3, 4]),
-    layers=st.lists(
-        st.tuples(st.sampled_from(list(KINDS)), st.sampled_from(["own", "root", "nested", "list"])),
-        min_size=1,
-        max_size=4,
-    ),
+    layers=LAYERS,
     strategy=st.sampled_from(STRATEGIES),
-    placement=st.sampled_from([RowAtomic(), BlockAtomic(3), TensorAtomic()]),
+    placement=PLACEMENTS,
     backend=st.sampled_from(["shm", "late", "torch"]),
     spread=st.booleans(),
-    direct=st.booleans(),
-    calls=st.lists(
-        st.tuples(st.sampled_from(CALLS), st.lists(st.integers(0, 3), max_size=4), st.booleans()),
-        min_size=3,
-        max_size=8,
-    ),
+    calls=SEQUENCES,
 )
 def test_random_programs(size, **program):
     with tempfile.TemporaryDirectory() as folder:
         ranks(size).run(run, folder=folder, **program)
+
+
+@settings(SEEDED, max_examples=30)
+@given(
+    size=st.sampled_from([2, 3]),
+    layers=LAYERS,
+    strategy=st.sampled_from(STRATEGIES),
+    placement=PLACEMENTS,
+    calls=SEQUENCES,
+)
+def test_random_programs_with_direct_sums(size, **program):
+    with tempfile.TemporaryDirectory() as folder:
+        ranks(size).run(run_with_direct_sums, folder=folder, **program)

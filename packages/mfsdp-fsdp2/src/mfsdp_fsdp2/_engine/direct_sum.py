@@ -7,6 +7,7 @@ and are added to the peers' straight into the store. The bits are those of the u
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -16,6 +17,7 @@ import torch
 from mfsdp_comm import Axis, Backend, DBuffer, Transition
 from mfsdp_layout import GlobalLayout
 
+from .. import _torch_compat as compat
 from .mesh import DataParallel
 from .parameter import ManagedParameter
 
@@ -66,7 +68,7 @@ class DirectSum:
         result: DBuffer,
         scale: float,
         tag: str,
-    ) -> Transition[DBuffer]:
+    ) -> Transition[None]:
         """The operation owns `result`, and the gradients with rows here, until the wait."""
         handles = []
         for lane, memory, total in zip(self._lanes, full.lanes, result.lanes, strict=True):
@@ -75,7 +77,7 @@ class DirectSum:
             handles.append(
                 self._backend.reduce_scatter_with(add_up, memory, counts=lane.counts, tag=tag)
             )
-        return Transition(result, handles)
+        return Transition(None, handles)  # it stays with the slot, which outlives the model
 
 
 def plan_direct_sum(
@@ -98,6 +100,23 @@ def plan_direct_sum(
         and nbytes >= _SMALLEST_MEAN_BYTES * len(parameters)
     )
     return DirectSum(parameters, layout, backend, dtype) if suits else None
+
+
+def take_gradients(local: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+    """Empty `local` into flat tensors, by index, whose memory nobody else can reach.
+
+    The sum runs at a later wait. By then a custom backward may have reused a buffer that it kept.
+    """
+    # Unlike a view, `.data` lets go of the tensor that it came from.
+    flat = [local.pop(index).reshape(-1).data for index in range(len(local))]
+    unshared = _holders(torch.empty(1, device="cpu"))
+    return [each if _holders(each) == unshared else each.clone() for each in flat]
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int, bool]:
+    storage = tensor.untyped_storage()
+    # Memory that NumPy or another library shares is not resizable.
+    return compat.storage_users(tensor), sys.getrefcount(storage), storage.resizable()
 
 
 def _plan_lane(

@@ -135,7 +135,7 @@ def leave(unit: Unit, output: Any) -> Any:
         unit.release_if_idle()
         # Unit by unit: activations then fill the gaps before malloc returns them to the system.
         for gradients in () if within.is_recomputation else unit.gradients():
-            gradients.store.vacate_if_cleared()
+            gradients.vacate_if_cleared()
         if not has_graph and not unit.users:
             unit.hide()
         if not _running or _running[-1].within is not within:

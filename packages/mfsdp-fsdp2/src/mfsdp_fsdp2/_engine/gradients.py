@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from mfsdp_comm import Axis, DBuffer, State, Transition
 from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
-from .direct_sum import plan_direct_sum
+from .direct_sum import plan_direct_sum, take_gradients
 from .gradient_store import GradientStore
 from .mesh import DataParallel
 from .parameter import ManagedParameter
@@ -71,6 +72,10 @@ class Gradients:
     @property
     def is_incomplete(self) -> bool:
         return self.has_local or self._partial is not None
+
+    def vacate_if_cleared(self) -> None:
+        if self._in_flight is None:  # a failed backward's direct sum may yet write to the store
+            self.store.vacate_if_cleared()
 
     def begin_backward(self) -> None:
         """Forget what belongs to gradients that the user has cleared."""
@@ -153,7 +158,7 @@ class Gradients:
         full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
         return full, [each.whole_piece(full) for each in self.parameters]
 
-    def _launch(self, slot: Slot, reduce: Callable[[], Transition[DBuffer]]) -> InFlight:
+    def _launch(self, slot: Slot, reduce: Callable[[], Transition[Any]]) -> InFlight:
         slot.last_use = self._streams.launch("reduce", self._tag, self._waits, reduce)
         return slot.last_use
 
@@ -170,8 +175,7 @@ class Gradients:
     def _start_direct_sum(self, slot: Slot) -> None:
         assert self._direct is not None
         full, _ = slot.views(self, self._carve)
-        gradients = [self._local[index].reshape(-1) for index in range(len(self.parameters))]
-        self._local, self.has_local = {}, False
+        gradients, self.has_local = take_gradients(self._local), False
         traced("copy in", self._tag, self._direct.copy_in, gradients, full)
         arguments = (gradients, full, self.store.lend_blank(), self._scale(), self._tag)
         in_flight = self._launch(slot, partial(self._direct.reduce, *arguments))
