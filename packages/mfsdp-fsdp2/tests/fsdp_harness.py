@@ -52,6 +52,10 @@ def forget_slots(backend=None, group=None):
     opened.close()
 
 
+def raise_memory_error(*_):
+    raise MemoryError
+
+
 def spy(patch, backend, method):
     """The list that will receive (arguments, keywords, result) of each call."""
     calls, original = [], getattr(type(backend), method)
@@ -96,6 +100,10 @@ class Net(nn.Module):
         for index in range(len(self.blocks)) if order is None else order:
             x = self.blocks[index](x)
         return self.head(x)
+
+
+def awkward_widths():
+    return nn.Sequential(nn.Linear(WIDTH, 320), nn.Linear(320, 352), nn.Linear(352, WIDTH))
 
 
 def shard_blocks(model, **options):

@@ -14,17 +14,20 @@ from fsdp_harness import (
     Block,
     Net,
     Twins,
+    awkward_widths,
     batch,
     forget_slots,
     on_ranks,
+    raise_memory_error,
     spy,
     square_loss,
     tiny_direct_sums,
 )
 from mfsdp_comm import shared_backend
-from mfsdp_fsdp2 import MixedPrecisionPolicy
+from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
 from mfsdp_fsdp2._engine.direct_sum import take_gradients
 from mfsdp_fsdp2._engine.gradients import Gradients
+from mfsdp_fsdp2._engine.unit import unit_of
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from torch import nn
 from torch.distributed.tensor import Shard
@@ -48,7 +51,7 @@ def direct_sums(tiny=True):
 
 
 class Odd(Block):
-    """A scalar, an empty tensor, and row widths that call for two lanes."""
+    """A scalar, an empty tensor, and a prime row width."""
 
     def __init__(self):
         super().__init__(hidden=37)
@@ -98,6 +101,15 @@ def test_it_equals_an_unsharded_run_and_gives_the_bits_of_the_usual_way(case):
             patch.setattr(Gradients, "_can_sum_directly", lambda _: False)
             torch.testing.assert_close(direct, local_gradients(twins.model), rtol=0, atol=0)
         assert count() == 0
+
+
+@on_ranks(3)
+def test_it_sums_each_of_two_lanes():
+    with direct_sums() as count:
+        twins = Twins(awkward_widths, fully_shard, placement=BlockAtomic(128), backend="shm")
+        twins.train(2)
+        assert len(unit_of(twins.model).groups[0].layout.lanes) == 2
+        assert count() == 1
 
 
 @on_ranks()
@@ -188,10 +200,6 @@ def test_a_rank_that_lacks_a_gradient_takes_the_usual_way_beside_its_peers():
     with direct_sums() as count:
         Twins(lambda: Net(block=Optional), backend="shm").train(2, loss_that_skips_on_rank_one)
         assert count() == (4 if dist.get_rank() == 1 else 5)
-
-
-def raise_memory_error(*_):
-    raise MemoryError
 
 
 class Explaining(Block):

@@ -7,7 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from fsdp_harness import BACKENDS, WIDTH, Block, Twins, batch, mesh_2d, tiny_direct_sums
+from fsdp_harness import (
+    BACKENDS,
+    WIDTH,
+    Block,
+    Twins,
+    batch,
+    mesh_2d,
+    raise_memory_error,
+    tiny_direct_sums,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mfsdp_comm.testing import ranks
@@ -49,10 +58,6 @@ class Model(nn.Module):
             if fail == "backward" and x.requires_grad:
                 x.register_hook(raise_memory_error)
         return self.head(x)
-
-
-def raise_memory_error(_):
-    raise MemoryError
 
 
 def shard(model, layers, **options):

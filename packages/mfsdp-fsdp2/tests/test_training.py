@@ -10,6 +10,7 @@ from fsdp_harness import (
     Net,
     Twins,
     assert_same,
+    awkward_widths,
     mesh_2d,
     on_ranks,
     seeded,
@@ -57,10 +58,6 @@ def test_whole_tensors_rotate_between_owners():
     held = sorted(layer.weight.to_local().numel() for layer in layers)
     assert set(held) == {0, 64 * 64}
     assert 1 <= held.count(64 * 64) <= 3
-
-
-def awkward_widths():
-    return nn.Sequential(nn.Linear(WIDTH, 320), nn.Linear(320, 352), nn.Linear(352, WIDTH))
 
 
 @pytest.mark.parametrize("backend", ["torch", "shm", "late"])

@@ -123,19 +123,19 @@ def _plan_lane(
     layout: GlobalLayout, lane: int, keys: Sequence[str], rank: int, chunk: int
 ) -> _Lane:
     boundaries = list(map(layout.lanes[lane].boundary, range(layout.world_size + 1)))
-    low, high = boundaries[rank : rank + 2]
     plan = _Lane(tuple(stop - start for start, stop in pairwise(boundaries)), [], [])
     for parameter, key in enumerate(keys):
         index, offset = layout.locate(key)
         if index != lane:
             continue
-        numel = math.prod(layout.shape(key))
-        first, last = (min(max(boundary - offset, 0), numel) for boundary in (low, high))
-        for start, stop in ((0, first), (last, numel)):
+        shape, rows = layout.shape(key), layout.rows(key, rank)
+        first, last = (row * math.prod(shape[1:]) for row in (rows.start, rows.stop))
+        for start, stop in ((0, first), (last, math.prod(shape))):
             if start < stop:
                 plan.for_peers.append(_run(parameter, start, stop, offset))
         for start in range(first, last, chunk):
-            plan.own.append(_run(parameter, start, min(start + chunk, last), offset - low))
+            stop = min(start + chunk, last)
+            plan.own.append(_run(parameter, start, stop, offset - boundaries[rank]))
     return plan
 
 
