@@ -5,17 +5,10 @@ from collections import deque
 from unittest import mock
 
 import torch
+from vendor_rules import BrokenRule as BrokenRule
+from vendor_rules import require as require
 
 _copy = torch.Tensor.copy_
-
-
-class BrokenRule(AssertionError):
-    """On real hardware, this would hang, crash or give wrong data."""
-
-
-def require(holds, what):
-    if not holds:
-        raise BrokenRule(f"The vendor requires {what}.")
 
 
 class Stream:
