@@ -31,6 +31,15 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def simulated(session: nox.Session) -> None:
+    """Test the device path on the simulated GPU. Needs a C++ compiler."""
+    prepare(session, "pytest", "pytest-timeout", "ninja", "setuptools")
+    session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
+    session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
+    session.run(BIN / "pytest", *(session.posargs or ["tests/device"]))
+
+
+@nox.session
 def torchrec(session: nox.Session) -> None:
     """Test resharding against TorchRec. `-- bench ARGUMENTS` runs `mfsdp-reshard bench` with it."""
     prepare(session, "pytest", "pytest-timeout", "tensordict", "torchmetrics", "pyre-extensions")
