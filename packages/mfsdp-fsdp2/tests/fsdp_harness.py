@@ -138,7 +138,10 @@ def assert_same(actual, expected, name="", **tolerance):
     assert (actual is None) == (expected is None), f"{name}: {actual} and {expected}"
     if expected is not None:
         torch.testing.assert_close(
-            whole(actual), whole(expected), msg=lambda text: f"{name}: {text}", **tolerance
+            whole(actual).cpu(),
+            whole(expected).cpu(),
+            msg=lambda text: f"{name}: {text}",
+            **tolerance,
         )
 
 
@@ -154,10 +157,14 @@ def assert_same_rows(actual, expected, name, **tolerance):
 class Twins:
     """A sharded model, and a plain copy that trains on all the ranks' batches in this process."""
 
-    def __init__(self, build=Net, shard=shard_blocks, optimizer=sgd, group=None, **options):
+    def __init__(
+        self, build=Net, shard=shard_blocks, optimizer=sgd, group=None, device="cpu", **options
+    ):
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self.plain = seeded(build)
-        self.model = seeded(build)
+        self.device = device
+        self.plain, self.model = seeded(build), seeded(build)
+        if device != "cpu":
+            self.plain.to(device)  # sharding moves the other
         shard(self.model, **options)
         self.precision = options.get("mp_policy", MixedPrecisionPolicy()).param_dtype
         # Tiny differences in the master can round to neighbouring 16-bit values.
@@ -178,6 +185,9 @@ class Twins:
     def __iter__(self):
         return iter((self.model, self.plain))
 
+    def batch(self, seed):
+        return batch(seed).to(self.device)
+
     def run_plain(self, loss, x, rank):
         if self.precision is None:
             return loss(self.plain, x, rank)
@@ -194,17 +204,17 @@ class Twins:
 
     def backward(self, loss=square_loss):
         self._seed += self.size
-        actual = loss(self.model, batch(self._seed + self.rank), self.rank)
+        actual = loss(self.model, self.batch(self._seed + self.rank), self.rank)
         actual.backward()
         for rank in range(self.size):
-            expected = self.run_plain(loss, batch(self._seed + rank), rank)
+            expected = self.run_plain(loss, self.batch(self._seed + rank), rank)
             expected.backward()
             if rank == self.rank:
                 assert_same(actual, expected, "loss", **self.tolerance)
 
     def evaluate(self, mode=torch.no_grad):
         with mode():
-            x = batch(1000 + self.rank)
+            x = self.batch(1000 + self.rank)
             expected = self.run_plain(square_loss, x, self.rank)
             assert_same(square_loss(self.model, x, self.rank), expected, **self.tolerance)
 

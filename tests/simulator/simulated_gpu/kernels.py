@@ -1,0 +1,227 @@
+"""The device's kernels: the CPU's own, run at once on aliases of the device's memory."""
+
+import functools
+import warnings
+
+import torch
+
+from . import graphs
+from .build import IS_DRY, native
+from .costs import cost, kernel_seconds, launches
+
+aten = torch.ops.aten
+_libraries = []  # a registration lasts as long as its library
+
+# One kernel each on CUDA, where the version for other devices would be many, or is missing.
+_FUSED = (
+    aten._foreach_copy_.default,
+    aten._foreach_add_.List,
+    aten._foreach_add_.Scalar,
+    aten._foreach_mul_.Tensor,
+    aten._foreach_norm.Scalar,
+    aten.split_with_sizes_copy.out,
+    aten._chunk_cat.out,
+    aten.embedding.default,
+    aten.native_layer_norm.default,
+    aten.silu_backward.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+)
+
+
+def is_ours(value):
+    return isinstance(value, torch.Tensor) and value.device.type == "sim"
+
+
+def kernel(name, reads, writes, run, seconds=0.0):
+    """Launch `run` on the current stream. It may touch only `reads` and `writes`, by `on_host`."""
+    reads, writes = [*map(native.on_host, reads)], [*map(native.on_host, writes)]
+    _launch(name, reads, writes, run, seconds)
+    graphs.before_writing(writes)
+    if not IS_DRY:
+        run()
+
+
+def _launch(name, reads, writes, replay, seconds):
+    launches["kernels"] += 1
+    native.spend(cost.launch)
+    native.launch(name, reads, writes, cost.kernel + seconds, 0)
+    graphs.record(name, reads, writes, replay, cost.kernel + seconds)
+
+
+@functools.cache
+def _describe(op):
+    """The name, and the positions and names of the arguments that `op` writes."""
+    arguments = enumerate(op._schema.arguments)
+    written = [(at, each.name) for at, each in arguments if each.alias_info and each.is_write]
+    return op._schema.name.partition("::")[2], {key for keys in written for key in keys}
+
+
+def _map(convert, value):
+    if isinstance(value, (list, tuple)):
+        return [_map(convert, each) for each in value]
+    return convert(value)
+
+
+def _leaves(value):
+    if isinstance(value, (list, tuple)):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+class _Call:
+    """One operator's arguments as the CPU's kernel takes them, and its results on the device."""
+
+    def __init__(self, op, args, kwargs):
+        self.op = op
+        self.name, written = _describe(op)
+        self.reads, self.writes, self.device, self.needs_host = [], [], None, False
+        self._originals = {}
+        self.args = [self._lower(each, at in written) for at, each in enumerate(args)]
+        self.kwargs = {key: self._lower(each, key in written) for key, each in kwargs.items()}
+        self.outputs = []  # the position of each result that needs copying, and its destination
+
+    def _lower(self, value, is_written):
+        if isinstance(value, (list, tuple)):
+            return [self._lower(each, is_written) for each in value]
+        if isinstance(value, torch.device) and value.type == "sim":
+            self.device = self.device or value
+            return torch.device("meta" if IS_DRY else "cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.is_cpu and (not value.dim() or "index" in self.name):
+            self.needs_host |= bool(value.dim())  # indices are copied over, blocking
+            return value.clone()  # a graph keeps the value, not the address
+        self.device = self.device or value.device
+        if value.device != self.device or not is_ours(value):
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {self.op} got others than "
+                f"{self.device if is_ours(value) else value.device}."
+            )
+        alias = native.on_host(value)
+        if alias.numel():  # otherwise the kernel may give it the host's memory
+            (self.writes if is_written else self.reads).append(alias)
+        if IS_DRY:
+            alias = torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
+        self._originals[id(alias)] = value
+        return alias
+
+    def lift(self, result):
+        if not isinstance(result, torch.Tensor):
+            return result
+        tensor = self._originals.get(id(result))
+        if tensor is not None and tensor.shape == result.shape:
+            self.outputs.append(None)
+            return tensor
+        if tensor is None:
+            tensor = torch.empty_strided(
+                result.shape, result.stride(), dtype=result.dtype, device=self.device
+            )
+        alias = native.on_host(tensor.resize_(result.shape))  # an empty `out=` grows
+        self.outputs.append(alias)
+        self.writes.append(alias)
+        graphs.before_writing([alias])
+        if not IS_DRY:
+            alias.copy_(result)
+        return tensor
+
+    def replay(self):
+        results = _leaves(self.op(*self.args, **self.kwargs))
+        for alias, result in zip(self.outputs, results, strict=True):
+            if alias is not None:
+                alias.copy_(result)
+
+
+def _run(op, *args, **kwargs):
+    call = _Call(op, args, kwargs)
+    graphs.before_writing(call.writes)
+    results = True if IS_DRY and call.name == "equal" else op(*call.args, **call.kwargs)
+    results = (
+        tuple(_map(call.lift, results)) if type(results) is tuple else _map(call.lift, results)
+    )
+    seconds = kernel_seconds(call.name, args, call.reads + call.writes)
+    _launch(call.name, call.reads, call.writes, call.replay, seconds)
+    if call.needs_host or _tells_the_host(op, call.name):
+        torch.accelerator.current_stream().synchronize()
+    return results
+
+
+def _tells_the_host(op, name):
+    """Whether a result, or its shape, depends on values."""
+    if name == "index":  # torch has already turned masks into indices, with `nonzero`
+        return False
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+def _copy(source, destination, non_blocking=False):
+    if is_ours(source) and is_ours(destination):
+        run = functools.partial(native.on_host(destination).copy_, native.on_host(source))
+        seconds = (source.nbytes + destination.nbytes) / cost.memory
+        kernel("copy", [source], [destination], run, seconds)
+    elif destination.numel():
+        _copy_over_pcie(source, destination, non_blocking)
+    return destination
+
+
+def _copy_over_pcie(source, destination, non_blocking):
+    to_host = is_ours(source)
+    host = destination if to_host else source
+    is_pinned = host.is_contiguous() and host.is_pinned()
+    if native.is_capturing() and not is_pinned:
+        native.fail("a copy to or from pageable memory was captured")
+    if is_pinned:
+        native.finish_host_copies(host, to_host)
+    target, origin = (
+        native.on_host(each) if is_ours(each) or is_pinned else each.detach()
+        for each in (destination, source)
+    )
+    reads = [origin] if to_host or is_pinned else []
+    writes = [target] if not to_host or is_pinned else []
+    run = functools.partial(target.copy_, origin)
+    kernel("copy", reads, writes, run, destination.nbytes / cost.pcie)
+    if IS_DRY and to_host and not is_pinned:
+        target.zero_()
+    if not non_blocking or (to_host and not is_pinned):
+        torch.accelerator.current_stream().synchronize()
+    elif is_pinned and not IS_DRY and not native.is_capturing():
+        native.delay_host_copy(host, to_host)
+
+
+def _item(tensor):
+    native.launch("item", [tensor], [], 0, 0)
+    torch.accelerator.current_stream().synchronize()
+    return native.on_host(tensor).item()
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """Flash attention where a GPU would take it, so that no matrix of scores is kept."""
+    if attn_mask is None and not dropout_p and query.dim() == 4:
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, is_causal=is_causal, scale=options.get("scale"))[0]
+    arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+    return aten.scaled_dot_product_attention.default.decompose(*arguments, **options)
+
+
+def _is_plain(tensor):
+    return not tensor.is_meta and not torch._C._dispatch_keys(tensor).has(
+        torch._C.DispatchKey.Python
+    )
+
+
+def register():
+    everything, operators = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
+    _libraries.extend([everything, operators])
+    everything.fallback(_run, "PrivateUse1")
+    own = {op: functools.partial(_run, op) for op in _FUSED} | {
+        "_copy_from": _copy,
+        "_local_scalar_dense": _item,
+        "_has_compatible_shallow_copy_type": lambda *pair: all(map(_is_plain, pair)),
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        for op, function in own.items():
+            operators.impl(op, function, "PrivateUse1")
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            operators.impl("scaled_dot_product_attention", _attention, key)
