@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 from mfsdp_fsdp2._bench.engines import ENGINES, Engine, build_ddp
-from mfsdp_fsdp2._bench.growth import Depth, Sharding, format_tables
+from mfsdp_fsdp2._bench.growth import Depth, Sharding, format_depths, format_shardings
 from mfsdp_fsdp2._bench.measure import Measurement, rounds_within
 from mfsdp_fsdp2._bench.memory import IS_MEASURABLE
 from mfsdp_fsdp2._bench.report import compare, format_table
@@ -204,7 +204,8 @@ def test_growth_compares_two_depths_and_shards_a_405b_model_with_both_engines():
 def test_growth_tables_give_the_deep_model_over_the_shallow_one():
     depths = [Depth(2, set_up_ms=100, step_ms=4), Depth(20, set_up_ms=950, step_ms=44)]
 
-    text = format_tables(depths, [Sharding("mfsdp", 7000, seconds=1.5, peak_mib=300)], 1024)
+    text = format_depths("title", depths) + "\n"
+    text += format_shardings([Sharding("mfsdp", 7000, seconds=1.5, peak_mib=300)], 1024)
 
     rows = [line.split() for line in text.splitlines()]
     assert ["growth", "9.5", "11.0"] in rows

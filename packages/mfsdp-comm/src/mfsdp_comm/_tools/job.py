@@ -1,5 +1,6 @@
 """A command's ranks: those that torchrun started, or else a few of our own on this host."""
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -41,7 +42,9 @@ class Job:
         if self.device_type == "cpu":
             return torch.device("cpu")
         # A launcher may show each rank a single GPU.
-        return torch.device("cuda", self.local_rank % max(1, torch.cuda.device_count()))
+        return torch.device(
+            self.device_type, self.local_rank % max(1, device_count(self.device_type))
+        )
 
     def connect(self, purpose: str, seconds: float) -> Store:
         """A new connection to the job's store, with keys of its own for `purpose`."""
@@ -57,10 +60,13 @@ class Job:
 
     def join_group(self, ranks: Sequence[int], purpose: str, seconds: float) -> None:
         """Make `ranks` this process's default process group."""
-        if self.device_type == "cuda":
-            torch.cuda.set_device(self.device)
+        transports = "gloo"
+        if self.device_type != "cpu":
+            torch.get_device_module(self.device).set_device(self.device)
+            native = dist.get_default_backend_for_device(self.device)
+            transports = f"cpu:gloo,{self.device_type}:{native}"
         dist.init_process_group(
-            "gloo" if self.device_type == "cpu" else "cpu:gloo,cuda:nccl",
+            transports,
             store=self.connect(f"{purpose}/{ranks[0]}", seconds),
             rank=ranks.index(self.rank),
             world_size=len(ranks),
@@ -78,17 +84,34 @@ def under_torchrun() -> bool:
 def launch(main: Main, ranks: int | None, device_type: str) -> int:
     if not under_torchrun():
         return _run_here(main, ranks or default_ranks(device_type), device_type)
+    return main(torchrun_job(ranks, device_type))
+
+
+def torchrun_job(ranks: int | None, device_type: str) -> Job:
+    """This process's place among those that torchrun started. `ranks` is the option's value."""
     if ranks is not None:
         raise click.UsageError("torchrun has started the ranks already. Leave out --ranks.")
-    # Held until the end, because with some launchers it is the first rank that serves the store.
-    _store, rank, world_size = next(rendezvous("env://"))
+    _, rank, world_size = _rendezvous()
     node = f"node {os.environ.get('GROUP_RANK', 0)} ({socket.gethostname()})"
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    return main(Job(rank, world_size, local_rank, node, device_type, None))
+    return Job(rank, world_size, local_rank, node, device_type, None)
+
+
+@functools.cache
+def _rendezvous() -> tuple[Store, int, int]:
+    """Kept until the end, because with some launchers the first rank serves the store."""
+    store, rank, world_size = next(rendezvous("env://"))
+    return store, rank, world_size
+
+
+def device_count(device_type: str) -> int:
+    """How many accelerators of this type the process sees."""
+    module = torch.get_device_module(device_type)
+    return int(module.device_count()) if module.is_available() else 0
 
 
 def default_ranks(device_type: str) -> int:
-    return 2 if device_type == "cpu" else max(1, torch.cuda.device_count())
+    return 2 if device_type == "cpu" else max(1, device_count(device_type))
 
 
 def local_job(rank: int, world_size: int, device_type: str, folder: Path) -> Job:

@@ -4,6 +4,7 @@ import re
 
 import click
 import torch
+import torch.distributed as dist
 
 _UNITS = {"G": 1 << 30, "M": 1 << 20, "K": 1 << 10}
 
@@ -22,9 +23,20 @@ def format_size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def default_device_type() -> str:
+def device_types() -> list[str]:
+    """The CPU, "cuda" even if absent, and an accelerator that has collectives of its own."""
     # PyTorch calls AMD's GPUs "cuda" too.
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    types = ["cpu", "cuda"]
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type not in types:
+        transport = dist.Backend.default_device_backend_map.get(accelerator.type, "gloo")
+        types += [accelerator.type] * (transport != "gloo")
+    return types
+
+
+def default_device_type() -> str:
+    accelerator = device_types()[-1]
+    return accelerator if torch.get_device_module(accelerator).is_available() else "cpu"
 
 
 backend_option = click.option(
@@ -33,9 +45,16 @@ backend_option = click.option(
 device_option = click.option(
     "--device",
     "device_type",
-    type=click.Choice(["cpu", "cuda"]),
+    type=click.Choice(device_types()),
     default=default_device_type,
     show_default="cuda if there is a GPU",
+    help="Where the tensors live.",
+)
+cpu_or_device_option = click.option(
+    "--device",
+    "device_type",
+    type=click.Choice(device_types()),
+    default="cpu",
     help="Where the tensors live.",
 )
 ranks_option = click.option(

@@ -4,13 +4,17 @@ import json
 from dataclasses import asdict, replace
 
 import click
+from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench.cluster import Cluster
 
-from .engines import ENGINES, Engine
-from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, measure
+from .engines import ENGINES, MFSDP, STOCK
+from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR, measure
 from .rank import Job
-from .report import Comparison, compare, describe_machine, format_table
-from .team import RankError
-from .workloads import WORKLOADS
+from .report import Comparison, compare, format_table, headline, setting
+from .team import RankError, require_room
+from .workloads import SMALL_WORKLOADS, WORKLOADS, Workload
+
+CURE = "Use more devices, imitate them with --fake-ranks 8, or lower --layers or --tokens."
 
 
 @click.command()
@@ -19,7 +23,7 @@ from .workloads import WORKLOADS
     "workload_names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="Run only this workload. May be repeated.",
+    help="Run only this workload. May be repeated. llama-8b runs only if named.",
 )
 @click.option(
     "--engine",
@@ -35,70 +39,96 @@ from .workloads import WORKLOADS
     multiple=True,
     help="Backend for mfsdp and attach. Repeat it to compare backends.",
 )
-@click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
+@options.cpu_or_device_option
+@options.ranks_option
+@click.option(
+    "--fake-ranks",
+    type=click.IntRange(min=1),
+    help="Run as the first of this many ranks, on one device and with no communication.",
+)
 @click.option(
     "--steps",
     type=click.IntRange(min=FEWEST_STEPS),
-    help=f"Steps to time, instead of as many as fit in {SECONDS_PER_WORKLOAD} s per workload.",
+    help=f"Steps to time, instead of as many as fit in {SECONDS_PER_WORKLOAD} s per workload, "
+    f"or {STEPS_ON_AN_ACCELERATOR} on an accelerator.",
 )
 @click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
+@click.option("--tokens", type=click.IntRange(min=1), help="Change the tokens per rank and step.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
 @click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")
 def bench(
     workload_names: tuple[str, ...],
     engine_names: tuple[str, ...],
     backends: tuple[str, ...],
-    ranks: int,
+    device_type: str,
+    ranks: int | None,
+    fake_ranks: int | None,
     steps: int | None,
     layers: int | None,
+    tokens: int | None,
     as_json: bool,
     with_trace: bool,
 ) -> None:
-    """Time training steps under mfsdp, DDP and stock FSDP2, on this machine's CPU.
+    """Time training steps under mfsdp, DDP and stock FSDP2, on this host or under torchrun.
 
     The floor is the same work with no communication, and attach is stock FSDP2 on our backend.
-    Speed-up is over stock FSDP2 on gloo. Exits with status 1 if losses disagree or a rank fails.
+    Speed-up is over stock FSDP2. Exits with status 1 if losses disagree or a rank fails.
     """
-    entrants = choose_entrants(engine_names, backends)
-    machine = describe_machine()
+    cluster = Cluster(device_type, ranks, fake_ranks)
+    plans = {}
+    for usual in [WORKLOADS[name] for name in workload_names] or SMALL_WORKLOADS:
+        workload = replace(
+            usual, layers=layers or usual.layers, tokens=tokens or usual.tokens, device=device_type
+        )
+        plans[workload] = plan_jobs(workload, engine_names, backends)
+        require_room(plans[workload], cluster, CURE)
     if not as_json:
-        click.echo(f"{machine}; {ranks} ranks of one thread")
+        cluster.echo(headline(cluster))
     comparisons = []
-    for name in dict.fromkeys(workload_names or WORKLOADS):
-        workload = replace(WORKLOADS[name], layers=layers or WORKLOADS[name].layers)
-        jobs = [Job(engine, workload, backend, ranks) for engine, backend in entrants]
+    for workload, jobs in plans.items():
         try:
-            measurements = measure(jobs, steps)
+            measurements = measure(jobs, cluster, steps)
         except RankError as error:
             trace = f"\n{error.trace}" if with_trace else ""
             raise click.ClickException(f"{error}{trace}") from error
-        comparisons.append(compare(workload, measurements))
+        comparisons.append(compare(workload, measurements, cluster.is_fake))
         if not as_json:
-            click.echo(f"\n{format_table(comparisons[-1])}")
+            cluster.echo(f"\n{format_table(comparisons[-1])}")
     if as_json:
         workloads = [asdict(comparison) for comparison in comparisons]
-        click.echo(json.dumps({"machine": machine, "ranks": ranks, "workloads": workloads}))
-    conclude(comparisons, [engine for engine, _ in entrants])
+        cluster.echo(
+            json.dumps(setting(cluster) | {"fake": cluster.is_fake, "workloads": workloads})
+        )
+    if cluster.is_first:  # If another failed first, torchrun would end this one before it printed.
+        conclude(comparisons, cluster)
 
 
-def choose_entrants(
-    names: tuple[str, ...], backends: tuple[str, ...]
-) -> list[tuple[Engine, str | None]]:
+def plan_jobs(workload: Workload, names: tuple[str, ...], backends: tuple[str, ...]) -> list[Job]:
     """Each engine that takes a backend runs once on each."""
     engines = [engine for name, engine in ENGINES.items() if name in names or not names]
+    if workload.bf16 and not names:
+        engines = [STOCK, MFSDP]
+    for engine in engines:
+        if workload.bf16 and not engine.shards:
+            raise click.UsageError(
+                f"{workload.name} computes in bf16 from fp32 shards, and {engine.name} has no "
+                "shards. Use --engine fsdp2, attach or mfsdp."
+            )
     if backends and not any(engine.takes_backend for engine in engines):
         raise click.UsageError("None of these engines takes a --backend. Add --engine mfsdp.")
     return [
-        (engine, backend)
+        Job(engine, workload, backend)
         for engine in engines
         for backend in (dict.fromkeys(backends) if backends and engine.takes_backend else [None])
     ]
 
 
-def conclude(comparisons: list[Comparison], engines: list[Engine]) -> None:
+def conclude(comparisons: list[Comparison], cluster: Cluster) -> None:
     if found := [text for comparison in comparisons for text in comparison.disagreements]:
         raise click.ClickException("\n".join(["The engines' losses disagree.", *found]))
-    if sum(engine.trains for engine in engines) < 2:
+    if cluster.is_fake:
+        click.echo("\nLosses were not compared: with fake ranks they mean nothing.", err=True)
+    elif sum(ENGINES[row.engine].trains for row in comparisons[0].engines) < 2:
         click.echo("\nLosses were not compared: that takes two engines that train.", err=True)
     else:
         click.echo("\nThe engines' losses agree at every step.", err=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,12 +27,12 @@ class Trainer:
     optimizer: torch.optim.Optimizer
     backend: str | None
 
-    def step(self, tokens: torch.Tensor) -> float:
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = self.model(tokens)
         loss.backward()
         self.optimizer.step()
         self.model.zero_grad()
-        return loss.item()
+        return loss.detach()
 
 
 @dataclass(frozen=True)
@@ -41,61 +42,84 @@ class Engine:
     takes_backend: bool = False
     # An engine that only imitates training has no memory figure and no loss after its first.
     trains: bool = True
+    # The others have no fp32 shards behind bf16 weights, and so take no bf16 workload.
+    shards: bool = True
 
 
-def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(parameters, lr=3e-4, fused=True)
+def adamw(parameters: Iterable[torch.Tensor], workload: Workload) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr=workload.learning_rate, fused=True)
+
+
+def transport(workload: Workload) -> str:
+    """What torch.distributed carries the workload's tensors with."""
+    if dist.get_backend() == "fake":
+        return "fake"
+    return str(dist.get_default_backend_for_device(workload.device))
+
+
+def sharding_options(workload: Workload) -> dict[str, Any]:
+    """The arguments of `fully_shard` that all engines share."""
+    options: dict[str, Any] = {"mesh": init_device_mesh(workload.device, (dist.get_world_size(),))}
+    if workload.bf16:
+        options["mp_policy"] = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    return options
+
+
+def stock_sharder(workload: Workload) -> Callable[[nn.Module], None]:
+    options = sharding_options(workload)
+
+    def shard(module: nn.Module) -> None:
+        sharded = fsdp.fully_shard(module, **options)
+        if workload.device == "cpu":  # Gloo cannot average.
+            sharded.set_force_sum_reduction_for_comms(True)
+
+    return shard
 
 
 def build_floor(workload: Workload, _backend: str | None) -> Trainer:
     """The work that no engine can avoid: forward, backward, and AdamW over one rank's share."""
     model = build_llama(workload)
     numel = sum(parameter.numel() for parameter in model.parameters())
-    share = nn.Parameter(torch.randn(math.ceil(numel / dist.get_world_size())))
+    share_numel = math.ceil(numel / dist.get_world_size())
+    share = nn.Parameter(torch.randn(share_numel, device=workload.device))
     share.grad = torch.randn_like(share)
-    return Trainer(model, adamw([share]), backend=None)
+    return Trainer(model, adamw([share], workload), backend=None)
 
 
 def build_ddp(workload: Workload, _backend: str | None) -> Trainer:
     model = DistributedDataParallel(build_llama(workload), gradient_as_bucket_view=True)
-    return Trainer(model, adamw(model.parameters()), backend="gloo")
+    return Trainer(model, adamw(model.parameters(), workload), transport(workload))
 
 
 def build_fsdp2(workload: Workload, _backend: str | None) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-
-    def shard(module: nn.Module) -> None:
-        # Gloo cannot average.
-        fsdp.fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
-
-    model = build_llama(workload, shard)
-    return Trainer(model, adamw(model.parameters()), backend="gloo")
+    model = build_llama(workload, stock_sharder(workload))
+    return Trainer(model, adamw(model.parameters(), workload), transport(workload))
 
 
 def build_attached(workload: Workload, backend: str | None) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = build_llama(workload, partial(fsdp.fully_shard, mesh=mesh))
+    model = build_llama(workload, partial(fsdp.fully_shard, **sharding_options(workload)))
     name = mfsdp_fsdp2.attach(model, backend).name
-    return Trainer(model, adamw(model.parameters()), name)
+    return Trainer(model, adamw(model.parameters(), workload), name)
 
 
 def build_mfsdp(workload: Workload, backend: str | None) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = build_llama(workload, partial(mfsdp_fsdp2.fully_shard, mesh=mesh, backend=backend))
-    return Trainer(model, adamw(model.parameters()), mfsdp_fsdp2.summary(model).backend)
+    shard = partial(mfsdp_fsdp2.fully_shard, backend=backend, **sharding_options(workload))
+    model = build_llama(workload, shard)
+    return Trainer(model, adamw(model.parameters(), workload), mfsdp_fsdp2.summary(model).backend)
 
 
-FLOOR = Engine("floor", build_floor, trains=False)
+FLOOR = Engine("floor", build_floor, trains=False, shards=False)
 STOCK = Engine("fsdp2", build_fsdp2)
+MFSDP = Engine("mfsdp", build_mfsdp, takes_backend=True)
 
 # Losses are compared with those of the first engine that trains, so the unsharded one leads.
 ENGINES = {
     engine.name: engine
     for engine in (
         FLOOR,
-        Engine("ddp", build_ddp),
+        Engine("ddp", build_ddp, shards=False),
         STOCK,
         Engine("attach", build_attached, takes_backend=True),
-        Engine("mfsdp", build_mfsdp, takes_backend=True),
+        MFSDP,
     )
 }

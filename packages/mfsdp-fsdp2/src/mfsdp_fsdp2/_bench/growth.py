@@ -1,34 +1,36 @@
 """`mfsdp-fsdp2 bench-growth`: how set-up and steps scale with depth, and with the world's size."""
 
-import gc
 import json
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import click
+import torch
+from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench.cluster import Cluster
+from mfsdp_comm._tools.bench.meters import DeviceMemory, highest, with_memory
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
 import mfsdp_fsdp2
 
-from .. import _torch_compat as compat
-from .engines import ENGINES
+from .engines import MFSDP, STOCK
 from .llama import outline_llama, shard_llama
-from .rank import Job, Rank
-from .report import describe_machine
-from .team import RankError, start_team
-from .workloads import WORKLOADS, Workload
+from .rank import Job, Rank, Step, combine, join_fake_group
+from .report import describe_machine, setting
+from .team import RankError, Team, require_room, run_teams
+from .workloads import LLAMA_8B, WORKLOADS, Workload
 
-DEEPER = 10
+# Each workload's shallow depth, and how many times deeper the other model is.
+DEPTHS = {"many-small": (24, 10), LLAMA_8B.name: (4, 8)}
 STEPS_PER_SET_UP = 3
 LLAMA_405B = Workload(
     "Llama 405B",
@@ -52,6 +54,7 @@ class Depth:
     layers: int
     set_up_ms: float  # Building, sharding, initializing and the first step.
     step_ms: float
+    device_memory: DeviceMemory | None = None  # The fullest rank's, over the steps.
 
 
 @dataclass(frozen=True)
@@ -63,41 +66,48 @@ class Sharding:
 
 
 def time_set_up(rank: Rank) -> float:
-    gc.collect()
+    rank.drop_model()
+    rank.forget_memory()
     start = time.perf_counter()
     rank.build()
     rank.step()
     return time.perf_counter() - start
 
 
-def measure_depths(layers: int, repeats: int) -> list[Depth]:
-    depths = (layers, DEEPER * layers)
-    workloads = (replace(WORKLOADS["many-small"], layers=depth) for depth in depths)
-    set_ups: list[list[float]] = [[], []]
-    steps: list[list[float]] = [[], []]
-    with ExitStack() as cleanup:
-        jobs = (Job(ENGINES["mfsdp"], workload, None, 2) for workload in workloads)
-        teams = [cleanup.enter_context(start_team(job)) for job in jobs]
-        for _ in tqdm(range(repeats), "depth", unit="round", leave=False, disable=None):
-            for team, seconds in zip(teams, set_ups, strict=True):
-                seconds.append(max(team.ask(time_set_up)))
-            for team, seconds in [*zip(teams, steps, strict=True)] * STEPS_PER_SET_UP:
-                seconds.append(max(step.seconds for step in team.ask(Rank.step)))
+def measure_depths(repeats: int, teams: list[Team]) -> list[Depth]:
+    cluster = teams[0].cluster
+    if cluster.device_type != "cpu":  # The first set-up also loads kernels and connects ranks.
+        for team in teams:
+            team.ask(time_set_up)
+    set_ups: list[list[float]] = [[] for _ in teams]
+    steps: list[list[Step]] = [[] for _ in teams]
+    silent = None if cluster.is_first else True
+    for _ in tqdm(range(repeats), "depth", unit="round", leave=False, disable=silent):
+        for team, seconds in zip(teams, set_ups, strict=True):
+            seconds.append(max(team.ask(time_set_up)))
+            team.ask(Rank.forget_memory)
+        for team, history in [*zip(teams, steps, strict=True)] * STEPS_PER_SET_UP:
+            history.append(combine(team.ask(Rank.step)))
     return [
-        Depth(depth, 1000 * statistics.median(set_up), 1000 * statistics.median(step))
-        for depth, set_up, step in zip(depths, set_ups, steps, strict=True)
+        Depth(
+            team.job.workload.layers,
+            set_up_ms=1000 * statistics.median(seconds),
+            step_ms=1000 * statistics.median(step.seconds for step in history),
+            device_memory=highest(step.memory for step in history),
+        )
+        for team, seconds, history in zip(teams, set_ups, steps, strict=True)
     ]
 
 
-def measure_sharding(engine: str, ranks: int) -> Sharding:
+def measure_sharding(engine: str, ranks: int, device_type: str) -> Sharding:
     """In a process that has done nothing else, so that its peak is this work's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(shard_as_first_rank, engine, ranks).result()
+        return process.submit(shard_as_first_rank, engine, ranks, device_type).result()
 
 
-def shard_as_first_rank(engine: str, ranks: int) -> Sharding:
-    compat.init_fake_process_group(ranks)
-    shard = partial(SHARDERS[engine], mesh=init_device_mesh("cpu", (ranks,)))
+def shard_as_first_rank(engine: str, ranks: int, device_type: str) -> Sharding:
+    join_fake_group(torch.device(device_type, 0), ranks)
+    shard = partial(SHARDERS[engine], mesh=init_device_mesh(device_type, (ranks,)))
     model = outline_llama(LLAMA_405B)
     start = time.perf_counter()
     shard_llama(model, shard)
@@ -107,20 +117,22 @@ def shard_as_first_rank(engine: str, ranks: int) -> Sharding:
     return Sharding(engine, sum(each.numel() for each in model.parameters()), seconds, peak_mib)
 
 
-def format_tables(depths: list[Depth], shardings: list[Sharding], ranks: int) -> str:
+def format_depths(title: str, depths: Sequence[Depth]) -> str:
     shallow, deep = depths
+    line = "{:<8}{:>12.1f}{:>12.1f}".format
+    rows = [
+        (line(each.layers, each.set_up_ms, each.step_ms), each.device_memory) for each in depths
+    ]
+    table = with_memory(f"{'layers':<8}{'set-up ms':>12}{'step ms':>12}", rows)
+    growth = line("growth", deep.set_up_ms / shallow.set_up_ms, deep.step_ms / shallow.step_ms)
+    return "\n".join([title, *table, growth])
+
+
+def format_shardings(shardings: list[Sharding], ranks: int) -> str:
     line = "{:<8}{:>12}{:>12}".format
     return "\n".join(
         [
-            "many-small under mfsdp, on 2 ranks",
-            line("layers", "set-up ms", "step ms"),
-            *(line(each.layers, f"{each.set_up_ms:.1f}", f"{each.step_ms:.1f}") for each in depths),
-            line(
-                "growth",
-                f"{deep.set_up_ms / shallow.set_up_ms:.1f}",
-                f"{deep.step_ms / shallow.step_ms:.1f}",
-            ),
-            f"\nSharding {shardings[0].parameters:,} meta parameters for {ranks:,} fake ranks",
+            f"Sharding {shardings[0].parameters:,} meta parameters for {ranks:,} fake ranks",
             line("engine", "seconds", "peak MiB"),
             *(
                 line(each.engine, f"{each.seconds:.2f}", f"{each.peak_mib:.0f}")
@@ -131,19 +143,62 @@ def format_tables(depths: list[Depth], shardings: list[Sharding], ranks: int) ->
 
 
 @click.command("bench-growth")
-@click.option("--layers", type=click.IntRange(min=1), default=24, help="The shallow model's depth.")
+@click.option(
+    "--workload",
+    "name",
+    type=click.Choice(list(DEPTHS)),
+    default="many-small",
+    help="The model to deepen.",
+)
+@options.cpu_or_device_option
+@click.option(
+    "--layers",
+    type=click.IntRange(min=1),
+    show_default="24, or 4 for llama-8b",
+    help="The shallow model's depth.",
+)
 @click.option("--ranks", type=click.IntRange(min=1), default=1024, help="Fake ranks to shard for.")
 @click.option("--repeats", type=click.IntRange(min=1), default=5, help="Set-ups at each depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def bench_growth(layers: int, ranks: int, repeats: int, as_json: bool) -> None:
-    """Time a model beside one ten times as deep, then shard a 405B model for a fake cluster."""
-    try:
-        depths = measure_depths(layers, repeats)
-    except RankError as error:
-        raise click.ClickException(str(error)) from error
-    shardings = [measure_sharding(engine, ranks) for engine in SHARDERS]
+def bench_growth(
+    name: str, device_type: str, layers: int | None, ranks: int, repeats: int, as_json: bool
+) -> None:
+    """Time a model beside a much deeper one, then shard a 405B model for a fake cluster.
+
+    The two train on torchrun's ranks, or else on each GPU of this host or on two CPU ranks.
+    """
+    cluster = Cluster(device_type, None)
+    usual_layers, deeper = DEPTHS[name]
+    layers = layers or usual_layers
+    workloads = [
+        replace(WORKLOADS[name], layers=depth, device=device_type)
+        for depth in (layers, deeper * layers)
+    ]
+    depths = {}
+    for engine in (MFSDP, STOCK):
+        jobs = [Job(engine, workload, None) for workload in workloads]
+        require_room(jobs, cluster, "Use more devices, or lower --layers.")
+        try:
+            depths[engine.name] = run_teams(jobs, cluster, partial(measure_depths, repeats))
+        except RankError as error:
+            raise click.ClickException(str(error)) from error
+    if not cluster.is_first:
+        return
+    shardings = [measure_sharding(engine, ranks, device_type) for engine in SHARDERS]
     if as_json:
-        tables = {"depths": [*map(asdict, depths)], "shardings": [*map(asdict, shardings)]}
-        click.echo(json.dumps({"machine": describe_machine(), "ranks": ranks, **tables}))
+        report = setting(cluster) | {
+            "ranks": ranks,
+            "training_ranks": cluster.size,
+            "workload": name,
+            "depths": [*map(asdict, depths[MFSDP.name])],
+            "fsdp2_depths": [*map(asdict, depths[STOCK.name])],
+            "shardings": [*map(asdict, shardings)],
+        }
+        click.echo(json.dumps(report))
     else:
-        click.echo(f"{describe_machine()}\n\n{format_tables(depths, shardings, ranks)}")
+        tables = [
+            format_depths(f"{name} under {engine}, on {cluster.size} ranks", theirs)
+            for engine, theirs in depths.items()
+        ]
+        parts = [describe_machine(cluster), *tables, format_shardings(shardings, ranks)]
+        click.echo("\n\n".join(parts))

@@ -9,16 +9,19 @@ from torch.nn import functional
 
 from .workloads import Workload
 
-HEAD_SIZE = 64
-
 
 def build_llama(workload: Workload, shard: Callable[[nn.Module], object] | None = None) -> "Llama":
     """Build the workload's model, with the same weights on every rank and for every engine."""
     model = outline_llama(workload)
     if shard:
         shard_llama(model, shard)
-    model.to_empty(device="cpu")
-    generator = torch.Generator().manual_seed(0)
+    model.to_empty(device=workload.device)
+    model.rotation = model.rotation.to(workload.device)
+    generator = None
+    if workload.device == "cpu":
+        generator = torch.Generator().manual_seed(0)
+    else:  # A CPU would take minutes to draw a large model.
+        torch.manual_seed(0)
     for parameter in model.parameters():
         _initialize(parameter.detach(), generator)
     return model
@@ -35,9 +38,9 @@ def shard_llama(model: "Llama", shard: Callable[[nn.Module], object]) -> None:
         shard(module)
 
 
-def _initialize(weight: torch.Tensor, generator: torch.Generator) -> None:
+def _initialize(weight: torch.Tensor, generator: torch.Generator | None) -> None:
     """Drawn whole, because stock DTensors draw other values than a plain tensor would."""
-    values = torch.ones(weight.shape)
+    values = torch.ones(weight.shape, device=weight.device)
     if weight.ndim > 1:
         bound = weight.shape[1] ** -0.5
         values.uniform_(-bound, bound, generator=generator)
@@ -57,7 +60,8 @@ class Llama(nn.Module):
         self.blocks = nn.ModuleList(Block(workload) for _ in range(workload.layers))
         self.norm = nn.RMSNorm(workload.hidden)
         self.head = nn.Linear(workload.hidden, workload.vocabulary, bias=False)
-        frequencies = 10_000 ** -(torch.arange(0, HEAD_SIZE, 2, device="cpu") / HEAD_SIZE)
+        head_size = workload.head_size
+        frequencies = 10_000 ** -(torch.arange(0, head_size, 2, device="cpu") / head_size)
         angles = torch.outer(torch.arange(workload.tokens, device="cpu"), frequencies)
         self.rotation = torch.polar(torch.ones_like(angles), angles)[:, None]
 
@@ -66,7 +70,7 @@ class Llama(nn.Module):
         rotation = self.rotation[: hidden.shape[1]]
         for block in self.blocks:
             hidden = block(hidden, rotation)
-        logits = self.head(self.norm(hidden))
+        logits = self.head(self.norm(hidden)).float()
         return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
@@ -74,6 +78,7 @@ class Block(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         hidden, ffn = workload.hidden, workload.ffn
+        self.head_size = workload.head_size
         self.attention_norm = nn.RMSNorm(hidden)
         self.query = nn.Linear(hidden, hidden, bias=False)
         self.key = nn.Linear(hidden, hidden // workload.queries_per_key, bias=False)
@@ -92,7 +97,7 @@ class Block(nn.Module):
         return result
 
     def attend(self, normed: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
-        heads = (-1, HEAD_SIZE)
+        heads = (-1, self.head_size)
         query = rotate(self.query(normed).unflatten(-1, heads), rotation).transpose(1, 2)
         key = rotate(self.key(normed).unflatten(-1, heads), rotation).transpose(1, 2)
         value = self.value(normed).unflatten(-1, heads).transpose(1, 2)
@@ -104,5 +109,5 @@ class Block(nn.Module):
 
 def rotate(heads: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
     """Encode positions by turning each pair of features as a complex number."""
-    pairs = torch.view_as_complex(heads.unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * rotation).flatten(-2)
+    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotation).flatten(-2).to(heads.dtype)

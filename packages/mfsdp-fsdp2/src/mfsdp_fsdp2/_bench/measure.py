@@ -1,45 +1,59 @@
-"""Runs the engines on one workload, taking turns so that a noisy machine slows all alike."""
+"""Runs the engines on one workload."""
 
-import statistics
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
+from mfsdp_comm._tools.bench.cluster import Cluster
+from mfsdp_comm._tools.bench.meters import DeviceMemory, highest
 from tqdm import tqdm
 
 from . import memory
 from .engines import Engine
-from .rank import Job, Rank
-from .team import Team, start_team
+from .rank import Job, Rank, combine
+from .team import Team, run_teams
 
 SECONDS_PER_WORKLOAD = 60
 FEWEST_STEPS = 2
+STEPS_ON_AN_ACCELERATOR = 10
 
 
 @dataclass
 class Measurement:
     engine: Engine
     backend: str | None = None
-    peak_bytes: int | None = None  # Over all ranks, less start-up.
+    peak_bytes: int | None = None  # On a CPU: over all ranks, less start-up.
     seconds: list[float] = field(default_factory=list)  # The slowest rank's, per timed step.
     losses: list[float] = field(default_factory=list)  # The mean over ranks, for every step.
+    device_memory: DeviceMemory | None = None  # The fullest rank's, over the timed steps.
 
 
-def measure(jobs: list[Job], steps: int | None) -> list[Measurement]:
-    """Run jobs that share a workload. The first step creates optimizer state, and is not timed."""
-    with ExitStack() as cleanup:
-        teams = [cleanup.enter_context(start_team(job)) for job in jobs]
-        # Teams share pages with one another, so start-up memory settles only once all are up.
-        recorders = [Recorder(team) for team in teams]
+def measure(jobs: list[Job], cluster: Cluster, steps: int | None) -> list[Measurement]:
+    """Run jobs that share a workload."""
+    if cluster.device_type != "cpu":
+        steps = steps or STEPS_ON_AN_ACCELERATOR
+    return run_teams(jobs, cluster, partial(take_turns, cluster, steps))
+
+
+def take_turns(cluster: Cluster, steps: int | None, teams: list[Team]) -> list[Measurement]:
+    # Teams share pages with one another, so start-up memory settles only once all are up.
+    recorders = [Recorder(team) for team in teams]
+    for recorder in recorders:
+        recorder.build()
+        recorder.warm_up()
+    rounds = range(steps) if steps else agreed(rounds_within(SECONDS_PER_WORKLOAD), cluster)
+    name, silent = teams[0].job.workload.name, None if cluster.is_first else True
+    for _ in tqdm(rounds, name, unit="round", leave=False, disable=silent):
         for recorder in recorders:
-            recorder.build()
-            recorder.step(timed=False)
-        rounds = range(steps) if steps else rounds_within(SECONDS_PER_WORKLOAD)
-        for _ in tqdm(rounds, jobs[0].workload.name, unit="round", leave=False, disable=None):
-            for recorder in recorders:
-                recorder.step(timed=True)
+            recorder.step(timed=True)
     return [recorder.measurement for recorder in recorders]
+
+
+def agreed(rounds: Iterator[int], cluster: Cluster) -> Iterator[None]:
+    """Under torchrun each process has its own clock. All stop when the first runs out."""
+    while all(cluster.gather([next(rounds, None) is not None])):
+        yield
 
 
 def rounds_within(seconds: float) -> Iterator[int]:
@@ -58,23 +72,35 @@ class Recorder:
         self.measurement = Measurement(team.job.engine)
         self._team = team
         self._start_up_bytes: int | None = None
-        if memory.IS_MEASURABLE and team.job.engine.trains:
-            memory.take_peak_bytes(team.pids)  # Forget the peak of starting.
-            self._start_up_bytes = memory.take_peak_bytes(team.pids)
+        self._on_cpu = team.cluster.device_type == "cpu"
+        if self._on_cpu and memory.IS_MEASURABLE and team.job.engine.trains:
+            self._take_peak_bytes()  # Forget the peak of starting.
+            self._start_up_bytes = self._take_peak_bytes()
 
     def build(self) -> None:
         self.measurement.backend = self._team.ask(Rank.build)[0]
         self._weigh()
 
+    def warm_up(self) -> None:
+        self.step(timed=False)  # It creates the optimizer's state.
+        if not self._on_cpu:
+            # The first step of full length picks kernels, and fills the allocator's cache.
+            self._team.ask(Rank.forget_memory)
+            self.step(timed=False)
+
     def step(self, *, timed: bool) -> None:
-        steps = self._team.ask(Rank.step)
+        step, measurement = combine(self._team.ask(Rank.step)), self.measurement
         self._weigh()
         if timed:
-            self.measurement.seconds.append(max(step.seconds for step in steps))
-        if self.measurement.engine.trains or not self.measurement.losses:
-            self.measurement.losses.append(statistics.fmean(step.loss for step in steps))
+            measurement.seconds.append(step.seconds)
+            measurement.device_memory = highest([measurement.device_memory, step.memory])
+        if measurement.engine.trains or not measurement.losses:
+            measurement.losses.append(step.loss)
 
     def _weigh(self) -> None:
         if self._start_up_bytes is not None:
-            peak = memory.take_peak_bytes(self._team.pids) - self._start_up_bytes
+            peak = self._take_peak_bytes() - self._start_up_bytes
             self.measurement.peak_bytes = max(peak, self.measurement.peak_bytes or 0)
+
+    def _take_peak_bytes(self) -> int:
+        return sum(self._team.cluster.gather([memory.take_peak_bytes(self._team.pids)]))

@@ -3,40 +3,42 @@
 import json
 import math
 import statistics
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import click
 import torch
-import torch.distributed as dist
+from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench.cluster import Cluster
+from mfsdp_comm._tools.bench.meters import DeviceMemory, highest, with_memory
 from mfsdp_layout import Placement, RowAtomic, TensorAtomic
 from torch import nn
-from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
 
 import mfsdp_fsdp2
 
-from .engines import Engine, Trainer
+from .engines import Engine, Trainer, sharding_options, stock_sharder
 from .llama import build_llama
-from .rank import Job, Rank, Step
-from .report import describe_machine
-from .team import RankError, start_team
-from .workloads import Workload
+from .rank import Job, Rank, Step, combine
+from .report import headline, loss_tolerance, setting
+from .team import RankError, Team, require_room, run_teams
+from .workloads import LLAMA_8B, Workload
 
 # Stock FSDP2 rounds each rank's partial products to bf16, so its updates differ slightly.
 LOSS_TOLERANCE = 2e-3
+CURE = "Use more devices, or lower --layers."
 
 # They are narrow because a CPU without bf16 instructions orthogonalizes slowly.
+small = partial(Workload, vocabulary=512, tokens=64, learning_rate=0.02)
+SMALL_WORKLOADS = (
+    small("many-small", hidden=64, ffn=176, layers=8),
+    small("few-large", hidden=256, ffn=688, layers=2),
+)
 WORKLOADS = {
     workload.name: workload
-    for workload in (
-        Workload("many-small", hidden=64, ffn=176, layers=8, vocabulary=512, tokens=64),
-        Workload("few-large", hidden=256, ffn=688, layers=2, vocabulary=512, tokens=64),
-    )
+    # Few tokens, so that reserved memory is the optimizer's and not the activations'.
+    for workload in (*SMALL_WORKLOADS, replace(LLAMA_8B, tokens=512, learning_rate=2e-4))
 }
 
 
@@ -47,21 +49,15 @@ class Result:
     speedup_over_fsdp2: float
     steps_ms: list[float]
     losses: list[float]
+    device_memory: DeviceMemory | None  # The fullest rank's, during the optimizer's steps.
 
 
 def build_stock(workload: Workload, _backend: str | None) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-
-    def shard(module: nn.Module) -> None:
-        # Gloo cannot average.
-        fsdp.fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
-
-    return build_trainer(workload, shard, torch.optim.Muon)
+    return build_trainer(workload, stock_sharder(workload), torch.optim.Muon)
 
 
 def build_ours(placement: Placement, workload: Workload, _backend: str | None) -> Trainer:
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    shard = partial(mfsdp_fsdp2.fully_shard, mesh=mesh, placement=placement)
+    shard = partial(mfsdp_fsdp2.fully_shard, placement=placement, **sharding_options(workload))
     return build_trainer(workload, shard, mfsdp_fsdp2.optim.Muon)
 
 
@@ -70,7 +66,7 @@ def build_trainer(
 ) -> Trainer:
     model = build_llama(workload, shard)
     matrices = [each for each in model.blocks.parameters() if each.ndim == 2]
-    return Trainer(model, muon(matrices, lr=0.02), backend=None)
+    return Trainer(model, muon(matrices, lr=workload.learning_rate), backend=None)
 
 
 ENGINES = [
@@ -80,39 +76,48 @@ ENGINES = [
 ]
 
 
-def time_optimizer(workload: Workload, rank: Rank) -> Step:
+def time_optimizer(rank: Rank) -> Step:
     """Train on the same batch each time: the loss then shows at once whether updates are right."""
-    trainer = rank._trainer
-    loss = trainer.model(workload.batch(1, dist.get_rank()))
+    trainer = rank.trainer
+    loss: torch.Tensor = trainer.model(rank.job.workload.batch(1, rank.place.rank))
     loss.backward()
-    dist.barrier()
-    start = time.perf_counter()
-    trainer.optimizer.step()
-    seconds = time.perf_counter() - start
+
+    def update() -> torch.Tensor:
+        trainer.optimizer.step()
+        return loss
+
+    step = rank.measure(update)
     trainer.model.zero_grad()
-    return Step(seconds, loss.item())
+    return step
 
 
-def measure(workload: Workload, ranks: int, steps: int) -> list[Result]:
-    """Engines take turns. The first step creates state, and is not timed."""
-    times: list[list[float]] = [[] for _ in ENGINES]
-    losses: list[list[float]] = [[] for _ in ENGINES]
-    with ExitStack() as cleanup:
-        jobs = [Job(engine, workload, None, ranks) for engine in ENGINES]
-        teams = [cleanup.enter_context(start_team(job)) for job in jobs]
-        for team in teams:
-            team.ask(Rank.build)
-        for _ in tqdm(range(1 + steps), workload.name, leave=False, disable=None):
-            for index, team in enumerate(teams):
-                answers = team.ask(partial(time_optimizer, workload))
-                times[index].append(1000 * max(step.seconds for step in answers))
-                losses[index].append(statistics.fmean(step.loss for step in answers))
-    medians = [statistics.median(each[1:]) for each in times]
+def take_turns(steps: int, teams: list[Team]) -> list[list[Step]]:
+    """Each team's steps, with the ranks' figures combined."""
+    for team in teams:
+        team.ask(Rank.build)
+        team.ask(Rank.forget_memory)
+    histories: list[list[Step]] = [[] for _ in teams]
+    name, silent = teams[0].job.workload.name, None if teams[0].cluster.is_first else True
+    for _ in tqdm(range(steps), name, leave=False, disable=silent):
+        for team, history in zip(teams, histories, strict=True):
+            history.append(combine(team.ask(time_optimizer)))
+    return histories
+
+
+def measure(jobs: list[Job], cluster: Cluster, steps: int) -> list[Result]:
+    """The first step creates state, and is not timed."""
+    histories = run_teams(jobs, cluster, partial(take_turns, 1 + steps))
+    times = [[1000 * step.seconds for step in history[1:]] for history in histories]
     return [
-        Result(engine.name, median, medians[0] / median, their_times[1:], their_losses)
-        for engine, median, their_times, their_losses in zip(
-            ENGINES, medians, times, losses, strict=True
+        Result(
+            job.engine.name,
+            step_ms=statistics.median(steps_ms),
+            speedup_over_fsdp2=statistics.median(times[0]) / statistics.median(steps_ms),
+            steps_ms=steps_ms,
+            losses=[step.loss for step in history],
+            device_memory=highest(step.memory for step in history[1:]),
         )
+        for job, history, steps_ms in zip(jobs, histories, times, strict=True)
     ]
 
 
@@ -121,24 +126,24 @@ def format_table(workload: Workload, results: list[Result]) -> str:
         f"{workload.name}: {workload.layers} layers of width {workload.hidden}, "
         f"median of {len(results[0].steps_ms)} optimizer steps"
     )
-    line = "{:<20}{:>9}{:>10}{:>11}".format
+    line = "{:<20}{:>9.1f}{:>10.2f}{:>11.4f}".format
+    header = f"{'engine':<20}{'step ms':>9}{'speed-up':>10}{'last loss':>11}"
     rows = [
-        line(
-            each.engine,
-            f"{each.step_ms:.1f}",
-            f"{each.speedup_over_fsdp2:.2f}",
-            f"{each.losses[-1]:.4f}",
+        (
+            line(each.engine, each.step_ms, each.speedup_over_fsdp2, each.losses[-1]),
+            each.device_memory,
         )
         for each in results
     ]
-    return "\n".join([title, line("engine", "step ms", "speed-up", "last loss"), *rows])
+    return "\n".join([title, *with_memory(header, rows)])
 
 
 def check_losses(workload: Workload, results: list[Result]) -> None:
     stock, *others = results
+    tolerance = max(LOSS_TOLERANCE, loss_tolerance(workload))
     for each in others:
         for step, (loss, expected) in enumerate(zip(each.losses, stock.losses, strict=True), 1):
-            if not math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE):
+            if not math.isclose(loss, expected, rel_tol=tolerance):
                 raise click.ClickException(
                     f"The engines' losses disagree. {workload.name}: {each.engine} has loss "
                     f"{loss:.6f} at step {step}, but {stock.engine} has {expected:.6f}."
@@ -151,33 +156,42 @@ def check_losses(workload: Workload, results: list[Result]) -> None:
     "names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="Run only this workload. May be repeated.",
+    help="Run only this workload. May be repeated. llama-8b runs only if named.",
 )
-@click.option("--ranks", type=click.IntRange(min=1), default=2, help="Processes per engine.")
+@options.cpu_or_device_option
+@options.ranks_option
 @click.option("--steps", type=click.IntRange(min=1), default=3, help="Steps to time.")
 @click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
 def bench_muon(
-    names: tuple[str, ...], ranks: int, steps: int, layers: int | None, as_json: bool
+    names: tuple[str, ...],
+    device_type: str,
+    ranks: int | None,
+    steps: int,
+    layers: int | None,
+    as_json: bool,
 ) -> None:
-    """Time mfsdp's Muon step beside torch's under stock FSDP2, on this machine's CPU.
+    """Time mfsdp's Muon step beside torch's under stock FSDP2, on this host or under torchrun.
 
     Exits with status 1 if the engines' losses disagree or a rank fails.
     """
-    machine = describe_machine()
+    cluster = Cluster(device_type, ranks)
+    plans = {}
+    for usual in [WORKLOADS[name] for name in names] or SMALL_WORKLOADS:
+        workload = replace(usual, layers=layers or usual.layers, device=device_type)
+        plans[workload] = [Job(engine, workload, None) for engine in ENGINES]
+        require_room(plans[workload], cluster, CURE, optimizer_states=1)
     if not as_json:
-        click.echo(f"{machine}; {ranks} ranks of one thread")
+        cluster.echo(headline(cluster))
     reports = []
-    for name in dict.fromkeys(names or WORKLOADS):
-        usual = WORKLOADS[name]
-        workload = replace(usual, layers=layers or usual.layers)
+    for workload, jobs in plans.items():
         try:
-            results = measure(workload, ranks, steps)
+            results = measure(jobs, cluster, steps)
         except RankError as error:
             raise click.ClickException(str(error)) from error
         if not as_json:
-            click.echo(f"\n{format_table(workload, results)}")
+            cluster.echo(f"\n{format_table(workload, results)}")
         check_losses(workload, results)
         reports.append({"workload": asdict(workload), "engines": list(map(asdict, results))})
     if as_json:
-        click.echo(json.dumps({"machine": machine, "ranks": ranks, "workloads": reports}))
+        cluster.echo(json.dumps(setting(cluster) | {"workloads": reports}))

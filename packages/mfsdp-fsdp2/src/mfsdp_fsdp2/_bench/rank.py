@@ -3,20 +3,22 @@
 import gc
 import os
 import signal
+import statistics
 import sys
-import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from multiprocessing.connection import Connection
 
 import torch
-import torch.distributed as dist
+from mfsdp_comm._tools.bench import meters
+from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS
+from mfsdp_comm._tools.job import Job as Place
 
+from .. import _torch_compat as compat
 from .engines import Engine, Trainer
 from .workloads import Workload
 
-TIME_LIMIT = timedelta(minutes=5)
 REHEARSAL = Workload("rehearsal", hidden=64, ffn=64, layers=2, vocabulary=64, tokens=16)
 
 
@@ -25,13 +27,13 @@ class Job:
     engine: Engine
     workload: Workload
     backend: str | None
-    ranks: int
 
 
 @dataclass(frozen=True)
 class Step:
     seconds: float
     loss: float
+    memory: meters.DeviceMemory | None
 
 
 @dataclass(frozen=True)
@@ -43,41 +45,67 @@ class Failure:
 
 
 class Rank:
-    """Each public method is a request that the parent may send."""
+    """Its methods are requests that the parent may send."""
 
-    _trainer: Trainer
+    trainer: Trainer
 
-    def __init__(self, job: Job, rank: int, store_path: str) -> None:
-        self._job = job
-        self._rank = rank
-        self._store_path = store_path
+    def __init__(self, job: Job, place: Place, group_name: str, *, has_fake_peers: bool) -> None:
+        self.job = job
+        self.place = place
+        self._group_name = group_name
+        self._has_fake_peers = has_fake_peers
         self._steps_taken = 0
 
     def start(self) -> None:
-        """Join the group, then train a toy so that loading code counts as start-up memory."""
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        place = self.place
+        if place.store_file is not None:  # Every rank is on this host.
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         torch.set_num_threads(1)
-        dist.init_process_group(
-            "gloo",
-            init_method=f"file://{self._store_path}",
-            rank=self._rank,
-            world_size=self._job.ranks,
-            timeout=TIME_LIMIT,
-        )
-        self._job.engine.build(REHEARSAL, self._job.backend).step(REHEARSAL.batch(0, self._rank))
-        gc.collect()
+        if self._has_fake_peers:
+            join_fake_group(place.device, place.world_size)
+        else:
+            place.join_group(range(place.world_size), self._group_name, TIME_LIMIT_SECONDS)
+        if place.device_type == "cpu":
+            # Train a toy, so that loading code counts as start-up memory.
+            self.job.engine.build(REHEARSAL, self.job.backend).step(REHEARSAL.batch(0, place.rank))
+            gc.collect()
 
     def build(self) -> str | None:
-        self._trainer = self._job.engine.build(self._job.workload, self._job.backend)
-        return self._trainer.backend
+        self.trainer = self.job.engine.build(self.job.workload, self.job.backend)
+        return self.trainer.backend
+
+    def drop_model(self) -> None:
+        vars(self).pop("trainer", None)
+        gc.collect()
+
+    def forget_memory(self) -> None:
+        meters.forget_memory(self.place.device)
 
     def step(self) -> Step:
-        tokens = self._job.workload.batch(self._steps_taken, self._rank)
+        tokens = self.job.workload.batch(self._steps_taken, self.place.rank)
         self._steps_taken += 1
-        dist.barrier()
-        start = time.perf_counter()
-        loss = self._trainer.step(tokens)
-        return Step(time.perf_counter() - start, loss)
+        return self.measure(lambda: self.trainer.step(tokens))
+
+    def measure(self, compute_loss: Callable[[], torch.Tensor]) -> Step:
+        device = self.place.device
+        meters.reset_peaks(device)
+        seconds, loss = meters.timed(device, compute_loss)
+        return Step(seconds, loss.item(), meters.read_memory(device))
+
+
+def combine(steps: list[Step]) -> Step:
+    """The slowest rank's time, the mean loss, and the fullest rank's memory."""
+    return Step(
+        max(step.seconds for step in steps),
+        statistics.fmean(step.loss for step in steps),
+        meters.highest(step.memory for step in steps),
+    )
+
+
+def join_fake_group(device: torch.device, ranks: int) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    compat.init_fake_process_group(ranks)
 
 
 def serve(rank: Rank, parent: Connection) -> None:

@@ -1,1 +1,1 @@
-"""`mfsdp-comm bench`."""
+"""`mfsdp-comm bench`. The other packages' benchmarks share `cluster`, `meters` and `llama_8b`."""
