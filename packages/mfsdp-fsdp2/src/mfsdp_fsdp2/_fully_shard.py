@@ -29,6 +29,7 @@ from ._module import sharded_class
 
 _Modules = TypeVar("_Modules", bound="nn.Module | Sequence[nn.Module]")
 _STRATEGIES = ("zero1", "zero2", "zero3")
+_PRECISION_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs")
 
 
 def fully_shard(
@@ -103,7 +104,8 @@ def fully_shard(
             error = caught
         raise_together(main, error, "fully_shard")
         options = {
-            "mp_policy": mp_policy,
+            # A function prints differently on each rank. The survey compares what it returned.
+            "mp_policy": {name: getattr(mp_policy, name) for name in _PRECISION_FIELDS},
             "offload_policy": offload_policy,
             "reshard_after_forward": reshard_after_forward,
             "strategy": strategy,
@@ -172,7 +174,7 @@ def _reshard_choice(
 def _check_policies(precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:
     if not isinstance(precision, MixedPrecisionPolicy):
         raise ValueError(f"mp_policy must be a MixedPrecisionPolicy, not {precision!r}.")
-    known = {"param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs"}
+    known = {*_PRECISION_FIELDS, "param_dtype_override_fn"}
     for field in dataclasses.fields(precision):
         if field.name not in known and getattr(precision, field.name) != field.default:
             raise ValueError(f"mfsdp does not support MixedPrecisionPolicy.{field.name} yet.")

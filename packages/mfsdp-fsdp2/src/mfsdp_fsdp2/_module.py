@@ -17,9 +17,11 @@ from torch.distributed import fsdp
 from . import _torch_compat as compat
 from ._engine import backward, forward
 from ._engine.faults import spreading_faults
+from ._engine.finalization import Finalization
 from ._engine.hooks import Hooks, hooks_of
 from ._engine.materialization import Marking
 from ._engine.root import root_of
+from ._engine.streams import streams_for
 from ._engine.unit import Unit, unit_of, units_in
 from ._tensor import user_attributes
 
@@ -66,10 +68,9 @@ class ShardedModule(_Base):
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
     def reset_iter_state(self) -> None:
-        unit = _unit(self)
-        if unit.outermost() is not unit:
-            raise RuntimeError("Call reset_iter_state on the root module.")
+        unit = _root_unit(self, "reset_iter_state")
         with compat.Bookkeeping():
+            root_of(unit).discard_finalization()
             forward.abandon()
             backward.recover_if_failed()
             for each in units_in(self):
@@ -78,6 +79,24 @@ class ShardedModule(_Base):
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends complete, as if it were the last."""
+
+    def set_manual_backward_finalization(self, enabled: bool) -> None:
+        """Allows `finalize_backward`. Each backward still ends as its settings say."""
+        _root_unit(self, "set_manual_backward_finalization").settings.manual_finalization = enabled
+
+    def finalize_backward(self, *, async_op: bool = False) -> Finalization | None:
+        unit = _root_unit(self, "finalize_backward")
+        if not unit.settings.manual_finalization:
+            raise RuntimeError(
+                "finalize_backward requires manual backward finalization. Call "
+                "set_manual_backward_finalization(True) on the root module first."
+            )
+        with compat.Bookkeeping(), spreading_faults(unit):
+            backward.recover_if_failed()
+            if compat.in_backward() or any(each.users for each in units_in(self)):
+                raise RuntimeError("Call finalize_backward after forward and backward have ended.")
+            handle = root_of(unit).finalize_backward()
+        return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -102,6 +121,12 @@ class ShardedModule(_Base):
         for unit in _units(self, recurse):
             unit.settings.reshard_after_backward = reshard_after_backward
 
+    def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
+        for unit in _units(self, recurse):
+            if unit.settings.keep_storage != bool(keep):
+                unit.settings.keep_storage = bool(keep)
+                root_of(unit).invalidate()
+
     def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
         _unit(self).forward_prefetch = _references(modules)
 
@@ -115,6 +140,25 @@ class ShardedModule(_Base):
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         _unit(self).settings.custom_reduce = comm
         root_of(_unit(self)).invalidate()
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        unit = _unit(self)
+        if any(not group.mesh.replicate_dims or group.mesh.depth == 2 for group in unit.groups):
+            raise ValueError(
+                "set_custom_all_reduce requires a replication mesh: this module's gradients are "
+                "only reduce-scattered. Shard it on a (replicate, shard) mesh without "
+                "spread_optimizer, or use set_custom_reduce_scatter."
+            )
+        unit.settings.custom_all_reduce = comm
+        root_of(unit).invalidate()
+
+    def set_reduce_scatter_input_fn(
+        self, fn: Callable[..., Any] | None, /, *, recurse: bool = True
+    ) -> None:
+        if fn is not None and not callable(fn):
+            raise TypeError(f"set_reduce_scatter_input_fn takes a function or None, not {fn!r}.")
+        for unit in _units(self, recurse):
+            unit.settings.reduce_input_fn = fn
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: torch.cuda.Stream | None = None
@@ -157,6 +201,16 @@ class ShardedModule(_Base):
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         _unit(self).settings.gather_in_backward = unshard_in_backward
+
+    def set_unshard_in_current_stream(
+        self, unshard_in_current_stream: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            unit.settings.gather_in_current_stream = unshard_in_current_stream
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream:
+        stream: torch.Stream = streams_for(_unit(self).mesh.device).side("gather")
+        return stream
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         if enable:
@@ -257,6 +311,13 @@ def plain_class(cls: type) -> Any:
 def _unit(module: nn.Module) -> Unit:
     unit = unit_of(module)
     assert unit is not None
+    return unit
+
+
+def _root_unit(module: nn.Module, method: str) -> Unit:
+    unit = _unit(module)
+    if unit.outermost() is not unit:
+        raise RuntimeError(f"Call {method} on the root module.")
     return unit
 
 

@@ -8,12 +8,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
+from torch.distributed import fsdp
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -406,6 +407,18 @@ def init_fake_process_group(world_size: int) -> None:
 
 def default_device_type() -> str:
     return str(_C._get_accelerator().type)
+
+
+# FSDP2's interface
+
+if TYPE_CHECKING:
+    GradientReductionHandle = object
+else:
+    GradientReductionHandle = getattr(fsdp, "GradientReductionHandle", object)
+
+# Without a reduce_dtype, FSDP2 once reduced in the compute dtype. It now follows `grad_dtype`,
+# which is the parameter's own dtype unless the user has set it.
+FOLLOWS_GRAD_DTYPE: bool = torch.__version__ >= (2, 15)  # type: ignore[operator]
 
 
 # Stock FSDP2, for `attach`

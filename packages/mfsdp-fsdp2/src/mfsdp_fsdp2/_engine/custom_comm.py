@@ -1,8 +1,9 @@
-"""Runs a user's FSDP2 all-gather or reduce-scatter in place of the backend's."""
+"""Runs a user's FSDP2 collectives in place of the backend's, and their reduce-scatter input fn."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,3 +63,42 @@ class CustomAxis:
     def _allocate(self, numel: int, like: torch.Tensor) -> torch.Tensor:
         memory: torch.Tensor = self._comm.allocate((numel,), dtype=like.dtype, device=like.device)
         return memory
+
+
+class CustomReplicas:
+    """The replicate axis, whose all-reduce works in place."""
+
+    def __init__(self, backend: Backend, comm: Any) -> None:
+        self.rank, self.world_size = backend.rank, backend.world_size
+        self.all_gather, self.reduce_scatter = backend.all_gather, backend.reduce_scatter
+        self._group, self._comm = backend.group, comm
+
+    def all_reduce(self, tensor: torch.Tensor, *, tag: str) -> Handle:
+        work = self._comm(tensor=tensor, group=self._group, op=dist.ReduceOp.SUM)
+        if isinstance(work, dist.Work):
+            work.wait()
+        return _Done()
+
+
+def through_input_fn(
+    input_fn: Callable[..., Callable[[torch.Tensor], None]],
+    gradients: Sequence[torch.Tensor],
+    dims: Sequence[int],
+    ranks: int,
+    dtype: torch.dtype,
+) -> list[torch.Tensor]:
+    """The gradients as `input_fn` leaves them in FSDP2's buffer, which has a row for each rank."""
+    wholes = [torch.atleast_1d(each) for each in gradients]
+    padded = [
+        (*each.shape[:dim], -(-each.shape[dim] // ranks), *each.shape[dim + 1 :])
+        for each, dim in zip(wholes, dims, strict=True)
+    ]
+    widths = list(map(math.prod, padded))
+    copy_in = input_fn(list(wholes), shard_dims=list(dims), world_size=ranks)
+    rows = wholes[0].new_empty((ranks, sum(widths)), dtype=dtype)
+    copy_in(rows.view(-1))
+    result = []
+    for index, (shards, dim) in enumerate(zip(rows.split(widths, dim=1), dims, strict=True)):
+        whole = shards.view(ranks, *padded[index]).movedim(0, dim).flatten(dim, dim + 1)
+        result.append(whole.narrow(dim, 0, wholes[index].shape[dim]).view_as(gradients[index]))
+    return result

@@ -12,6 +12,7 @@ from mfsdp_comm import Axis, DBuffer, State, Transition
 from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
+from .custom_comm import through_input_fn
 from .direct_sum import plan_direct_sum, take_gradients
 from .gradient_store import GradientStore
 from .mesh import DataParallel
@@ -54,7 +55,7 @@ class Gradients:
         self._tag, self._waits = f"gradients of {label}", waits
         self._streams = streams_for(mesh.device)
         self._index = {each: index for index, each in enumerate(parameters)}
-        self._dtype = settings.reduce_dtype(parameters[0].sharded.dtype)
+        self._dtype = settings.reduce_dtype(parameters[0].key, parameters[0].sharded.dtype)
         self.nbytes = DBuffer.numel(layout, axes, mesh.states(0)) * self._dtype.itemsize
         self.store = GradientStore(parameters, layout, mesh, settings)
         self._direct = plan_direct_sum(parameters, layout, mesh, axes, self._dtype)
@@ -72,6 +73,12 @@ class Gradients:
     @property
     def is_incomplete(self) -> bool:
         return self.has_local or self._partial is not None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the settings ask for a reduction that has not been made."""
+        waiting = self.is_incomplete if self._settings.all_reduce_gradients else self.has_local
+        return waiting and self._settings.sync_gradients
 
     def vacate_if_cleared(self) -> None:
         if self._in_flight is None:  # a failed backward's direct sum may yet write to the store
@@ -104,6 +111,7 @@ class Gradients:
 
     def start_reduction(self, across_replicas: bool) -> None:
         self.finish_reduction()
+        self._apply_input_fn()
         slot = self._pool.take(self.nbytes)
         if self._can_sum_directly():
             self._start_direct_sum(slot)
@@ -125,15 +133,25 @@ class Gradients:
 
     def catch_up(self) -> None:
         """Reduce what the settings ask for but no call did, as when a module ran only earlier."""
-        across_replicas = self._settings.all_reduce_gradients
-        waiting = self.is_incomplete if across_replicas else self.has_local
-        if waiting and self._settings.sync_gradients:
-            self.start_reduction(across_replicas)
+        if self.is_due:
+            self.start_reduction(self._settings.all_reduce_gradients)
             self.finish_reduction()
 
     def end_backward(self, used: int, complete: Callable[[], None]) -> None:
         """Set `.grad` on the parameters in `used`. If incomplete, a read completes them."""
         self.store.publish(used, complete if self.is_incomplete else None)
+
+    def start_finalizing(self, complete: Callable[[], None]) -> None:
+        """Like `catch_up`, once `.grad` is set. Until the finish, a read calls `complete`."""
+        self.begin_backward()
+        if self.is_due:
+            self.start_reduction(self._settings.all_reduce_gradients)
+        self.store.publish(0, complete)
+
+    def finish_finalizing(self) -> None:
+        self.finish_reduction()
+        if not self.is_incomplete:
+            self.complete()
 
     def complete(self) -> None:
         """Reduce every part that is still waiting. Collective."""
@@ -152,6 +170,16 @@ class Gradients:
 
     def _forget_incomplete(self) -> None:
         self._local, self.has_local, self._partial = {}, False, None
+
+    def _apply_input_fn(self) -> None:
+        if (input_fn := self._settings.reduce_input_fn) is None or not self._local:
+            return
+        indices = sorted(self._local)
+        gradients = [self._local[index] for index in indices]
+        dims = [self.parameters[index].dim for index in indices]
+        ranks = self._mesh.count(self._mesh.shard_dims)
+        gradients = through_input_fn(input_fn, gradients, dims, ranks, self._dtype)
+        self._local = dict(zip(indices, gradients, strict=True))
 
     def _carve(self, memory: torch.Tensor) -> tuple[DBuffer, list[torch.Tensor]]:
         flat = memory[: self.nbytes].view(self._dtype)

@@ -50,6 +50,7 @@ class Group:
         self.master = Master(layout, parameters, mesh, settings)
         self._payload: PlainPayload | None = None
         self.gradients: Gradients | None = None
+        self._own_pool: SlotPool | None = None  # of one slot, whose address then never changes
         self.slot: Slot | None = None
         self.weights: GatheredWeights | None = None
         self._views: _Views | None = None  # of `slot`
@@ -70,19 +71,25 @@ class Group:
         self.label, self.pool, self._waits, self._on_gradient = label, pool, waits, on_gradient
         self._registration = None
         self._routes = routes_for(self.mesh, self.settings)
-        self.compute_dtype = self.settings.compute_dtype(self.parameters[0].sharded.dtype)
+        first = self.parameters[0]
+        self.compute_dtype = self.settings.compute_dtype(first.key, first.sharded.dtype)
         contents = (self.layout, self.parameters, self.master, self.compute_dtype)
         quantize = self.settings.quantize if self.is_quantized else None
         self._payload = (
             QuantizedPayload(*contents, quantize) if quantize else PlainPayload(*contents)
         )
         self.nbytes = self._payload.nbytes
+        self._plan_own_slot()
         self._content = next(_serials)
         self._coarse, self._coarse_is_current = None, False
         if self.weights is not None and not self.weights.serve(self.parameters, self.compute_dtype):
             self.weights = None  # otherwise kept: a graph may have saved them
         self.drop_gradients()
         self.follow_trainability()
+
+    @property
+    def weight_pool(self) -> SlotPool:
+        return self._own_pool or self.pool
 
     @property
     def holds_copy(self) -> bool:
@@ -92,7 +99,8 @@ class Group:
     @property
     def cached_nbytes(self) -> int:
         coarse = self._coarse.nbytes if self._coarse else 0
-        return coarse + (self._payload.cached_nbytes if self._payload else 0)
+        own = self._own_pool.nbytes if self._own_pool else 0
+        return coarse + own + (self._payload.cached_nbytes if self._payload else 0)
 
     def is_stale(self) -> bool:
         return self._stamp != self.master.stamp()
@@ -108,14 +116,15 @@ class Group:
     def start_gather(self, occasion: str) -> None:
         if self.slot is not None:
             return
-        reclaimed = self.pool.reclaim(self._content)
-        slot = self.slot = reclaimed or self.pool.take(self.nbytes)
+        reclaimed = self.weight_pool.reclaim(self._content)
+        slot = self.slot = reclaimed or self.weight_pool.take(self.nbytes)
         views = self._views = slot.views(self._payload, self._carve)
         if reclaimed is None:
             tag = f"gather of {self.label}{occasion}"
             fill = functools.partial(self._fill, views)
             gather = functools.partial(self._gather, views, tag)
-            self._arriving = self._streams.launch("gather", tag, self._waits, gather, fill)
+            inline = self.settings.gather_in_current_stream
+            self._arriving = self._streams.launch("gather", tag, self._waits, gather, fill, inline)
             slot.last_use = self._arriving
 
     def finish_gather(self) -> None:
@@ -148,7 +157,7 @@ class Group:
         if self._readable:
             assert self.weights is not None
             self.weights.release()
-        self.pool.give_back(self.slot, self._content if reusable else None)
+        self.weight_pool.give_back(self.slot, self._content if reusable else None)
         self.slot, self._views, self._readable = None, None, False
 
     def show(self) -> None:
@@ -244,6 +253,15 @@ class Group:
                 for each, trainable in zip(self.parameters, self._trainable, strict=True)
             ],
         ]
+
+    def _plan_own_slot(self) -> None:
+        keeps = self.settings.keep_storage
+        if self._own_pool is not None and not (keeps and self._own_pool.has_room(self.nbytes)):
+            self._own_pool.take(0)  # waits for the peers that may still read it
+            self._own_pool = None
+        if keeps and self._own_pool is None:
+            self._own_pool = SlotPool(self.mesh.backend)
+            self._own_pool.provide([self.nbytes])
 
     def _carve(self, memory: torch.Tensor) -> _Views:
         payload, (gather, _, nearby) = self._payload, self._routes

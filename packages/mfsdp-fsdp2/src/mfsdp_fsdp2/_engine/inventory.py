@@ -90,6 +90,7 @@ class Inventory:
                 continue
             if id(tensor) not in owners:
                 _refuse_unmanaged(name, tensor)
+            check_gradient_dtype(name, tensor)
             parameter, owner = owners[id(tensor)]
             if owner not in _enclosing(unit):
                 raise ValueError(tied_across_units(name, f"a parameter of {owner.name}"))
@@ -121,6 +122,15 @@ def adopt_replacements(units: list[Unit]) -> None:
             parameter.adopt(replacements[0])
 
 
+def check_gradient_dtype(name: str, tensor: torch.Tensor) -> None:
+    if compat.FOLLOWS_GRAD_DTYPE and tensor.grad_dtype not in (None, tensor.dtype):
+        raise ValueError(
+            f"Parameter {name!r} has grad_dtype={tensor.grad_dtype}, but mfsdp keeps a gradient in "
+            f"its parameter's dtype, {tensor.dtype}. Give the parameter the dtype that its "
+            "gradient should have, and set MixedPrecisionPolicy.param_dtype to compute in another."
+        )
+
+
 def tied_across_units(name: str, other: str) -> str:
     return (
         f"Parameter {name!r} is tied to {other}, which another fully_shard call manages. One call "
@@ -132,6 +142,7 @@ def describe(inventory: Inventory) -> Facts:
     facts = []
     for unit in inventory.units:
         facts.append((f"unit {unit.name}", f"reshard_after_forward={unit.reshards_after_forward}"))
+        facts.append((f"unit {unit.name}", f"keep_unsharded_storage={unit.settings.keep_storage}"))
         for each in unit.parameters():
             tensor = each.sharded
             form = f"{tuple(tensor.shape)}, {tensor.dtype}, requires_grad={tensor.requires_grad}"

@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import _torch_compat as compat
 from .faults import agree, first_difference, raise_together, spreading_faults
+from .finalization import Finalization
 from .gradients import Gradients
 from .group import Group
 from .inventory import Inventory, describe, split_by_dtype
@@ -34,6 +35,7 @@ class Root:
         self._suffix: str | None = None
         self._is_evaluating = False
         self.post_optimizer_event: Any = None
+        self._finalization: Finalization | None = None
         self.waits = streams_for(unit.mesh.device).new_waits()
 
     def units(self) -> list[Unit]:
@@ -47,6 +49,7 @@ class Root:
         units = self.units()
         if any(unit.users for unit in units):
             return
+        self._finish_finalization()
         if self.post_optimizer_event is not None:
             streams_for(units[0].mesh.device).wait_event(self.post_optimizer_event)
             self.post_optimizer_event = None
@@ -66,6 +69,7 @@ class Root:
     def begin_backward(self) -> None:
         if self._suffix is None:
             raise RuntimeError("The model was resharded after this forward. Run the forward again.")
+        self._finish_finalization()
         for gradients in _gradients_of(self.groups()):
             gradients.begin_backward()
 
@@ -84,6 +88,26 @@ class Root:
             for gradients, bits in zip(all_gradients, used, strict=True):
                 gradients.end_backward(bits, complete)
 
+    def finalize_backward(self) -> Finalization:
+        """Release and start reducing, as the last backward would have with today's settings."""
+        self._finish_finalization()
+        finalization = self._finalization = Finalization()
+        if self._suffix is None:  # no forward yet
+            return finalization
+        for mesh, groups in _by_mesh(self.groups()).items():
+            self._exchange_usage(mesh, groups, _gradients_of(groups))  # compares the settings
+        complete = functools.partial(_complete, weakref.ref(self))
+        for unit in reversed(self.units()):
+            if unit.settings.reshard_after_backward:
+                unit.release()
+            finalization.start(unit, complete)
+        return finalization
+
+    def discard_finalization(self) -> None:
+        if self._finalization is not None:
+            self._finalization.discard()
+            self._finalization = None
+
     def complete_gradients(self) -> None:
         with compat.Bookkeeping(), spreading_faults(self.units()[0]):
             for gradients in _gradients_of(self.groups()):
@@ -95,6 +119,11 @@ class Root:
     def restart(self) -> None:
         """Forget all that ranks had agreed on, since they may now be other ranks."""
         self._inventory, self.pools, self._suffix = None, {}, None
+
+    def _finish_finalization(self) -> None:
+        if self._finalization is not None:
+            self._finalization.wait()
+            self._finalization = None
 
     def _prepare(self) -> None:
         """Check the model, and plan its slots. Collective."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mfsdp_comm import Axis, Backend
 
-from .custom_comm import CustomAxis
+from .custom_comm import CustomAxis, CustomReplicas
 from .mesh import DataParallel
 from .settings import Settings
 
@@ -24,9 +24,12 @@ def routes_for(mesh: DataParallel, settings: Settings) -> Routes:
     nearby = main if mesh.depth == 2 else None
     if (size := settings.nearby_size) is not None and size < main.world_size:
         nearby = mesh.subgroup(size)
+    reduce = [_customized(reducing, settings.custom_reduce), *others]
+    if settings.custom_all_reduce is not None and mesh.depth < len(reduce):
+        reduce[-1] = CustomReplicas(mesh.axes[-1], settings.custom_all_reduce)
     return Routes(
         (_customized(main, settings.custom_gather), *others),
-        (_customized(reducing, settings.custom_reduce), *others),
+        tuple(reduce),
         nearby and _customized(nearby, settings.custom_gather),
     )
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from .. import _torch_compat as compat
 from .quantize import Quantize
 
 
@@ -34,7 +35,14 @@ class Settings:
     reduce_hook_stream: Any = None
     custom_gather: Any = None
     custom_reduce: Any = None
+    custom_all_reduce: Any = None
+    reduce_input_fn: Callable[..., Callable[[torch.Tensor], None]] | None = None
     separate_reductions: bool = False
+    keep_storage: bool = False
+    gather_in_current_stream: bool = False
+    manual_finalization: bool = False
+    # What param_dtype_override_fn chose in place of param_dtype, by the parameter's key.
+    dtype_overrides: dict[str, torch.dtype] = field(default_factory=dict)
 
     def check_mesh(self, shards: int) -> None:
         if self.nearby_size is not None and self.nearby_size < shards and shards % self.nearby_size:
@@ -47,9 +55,10 @@ class Settings:
         """Where the master and the sharded gradients live."""
         return torch.device("cpu") if self.offload else device
 
-    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return (self.precision.param_dtype or dtype) if dtype.is_floating_point else dtype
+    def compute_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
+        chosen = self.dtype_overrides.get(key, self.precision.param_dtype)
+        return (chosen or dtype) if dtype.is_floating_point else dtype
 
-    def reduce_dtype(self, dtype: torch.dtype) -> torch.dtype:
+    def reduce_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
         chosen = self.precision.reduce_dtype if dtype.is_floating_point else None
-        return chosen or self.compute_dtype(dtype)
+        return chosen or (dtype if compat.FOLLOWS_GRAD_DTYPE else self.compute_dtype(key, dtype))

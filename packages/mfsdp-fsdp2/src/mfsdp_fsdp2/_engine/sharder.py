@@ -29,7 +29,8 @@ def shard_candidates(
     """Replace the parameters, with one group for each kind. Collective."""
     alike: dict[tuple[Any, ...], list[Candidate]] = {}
     for each in candidates:
-        kind = (each.mesh, each.tensor.dtype, each.tensor.requires_grad, each.is_quantized)
+        dtypes = (each.tensor.dtype, each.dtype_override)
+        kind = (each.mesh, dtypes, each.tensor.requires_grad, each.is_quantized)
         alike.setdefault(kind, []).append(each)
     groups = []
     for members in alike.values():

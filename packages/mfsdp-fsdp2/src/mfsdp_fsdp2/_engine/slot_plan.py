@@ -20,7 +20,9 @@ def plan_slots(units: list[Unit], backend: Backend) -> list[int]:
         groups = [group for group in unit.groups if group.mesh.backend is backend]
         weights = [group.nbytes for group in groups]
         gradients = [group.gradients.nbytes if group.gradients else 0 for group in groups]
-        if unit.reshards_after_forward:
+        if unit.settings.keep_storage:
+            pass  # its weights have slots outside the pool
+        elif unit.reshards_after_forward:
             passing.append(weights)
             depth = max(depth, _passing_depth(unit))
         else:

@@ -56,12 +56,14 @@ class Streams:
         waits: Waits,
         work: Callable[[], Transition[Any]],
         copy_in: Callable[[], None] | None = None,
+        inline: bool = False,
     ) -> InFlight:
         """Run `copy_in` and `work` on a side stream, after all that the current stream holds.
 
         That one rule orders a gather after the optimizer step, and after the computation that
         last read its slot. It costs no overlap, because a prefetch is launched before the
-        computation that hides it.
+        computation that hides it. With `inline` they run on the current stream instead, but
+        still in turn with the side stream's work.
         """
         module = self._module
         if module is None:
@@ -69,17 +71,26 @@ class Streams:
                 traced("copy in", subject, copy_in)
             # With no side stream, starting the work holds up computation too.
             return InFlight(traced("launch", subject, waits.time, work), None, subject, waits)
-        if side not in self._sides:
-            self._sides[side] = module.Stream(priority=-1)
-        stream = self._sides[side]
-        stream.wait_stream(module.current_stream())
+        stream, other = self.side(side), module.current_stream()
+        if inline:
+            stream, other = other, stream
+        stream.wait_stream(other)
         with module.stream(stream):
             if copy_in is not None:
                 traced("copy in", subject, copy_in)
             transition = traced("launch", subject, work)
             done = stream.record_event()
+        if inline:
+            other.wait_event(done)
         join = functools.partial(self.wait_event, done)
         return InFlight(transition, join, subject, waits)
+
+    def side(self, name: str) -> Any:
+        if self._module is None:
+            return torch.cpu.current_stream()
+        if name not in self._sides:
+            self._sides[name] = self._module.Stream(priority=-1)
+        return self._sides[name]
 
     def run_on(self, stream: Any | None, work: Callable[[], None]) -> None:
         """Run `work` on a user's stream, in order with the current one."""

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from mfsdp_layout import Placement, RowAtomic, TensorAtomic
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _torch_compat as compat
 from .._tensor import ShardedDTensor
 from .faults import Facts
-from .inventory import tied_across_units
+from .inventory import check_gradient_dtype, tied_across_units
 from .mesh import DataParallel
 from .optimizer_guard import REPLACED
 from .parameter import Site
@@ -35,6 +36,7 @@ class Candidate:
     placement: Placement = field(default_factory=RowAtomic)
     is_quantized: bool = False
     is_norm_or_bias: bool = False
+    dtype_override: torch.dtype | None = None
     cost: float | None = None  # to its owner, if the user gave a function
 
     def place(self, wanted: Placement | None, settings: Settings) -> None:
@@ -97,7 +99,7 @@ class Survey:
         locate: Callable[[Any], tuple[DataParallel, int]],
         settings: Settings,
     ) -> None:
-        """Give each candidate its mesh, dimension and placement."""
+        """Give each candidate its mesh, dimension, placement and compute dtype."""
         tensors = {each.name: each.tensor for each in self.candidates}
         by_name = placements_by_name(placement, list(tensors))
         quantized = quantized_names(settings.quantize, tensors) if settings.quantize else set()
@@ -116,6 +118,9 @@ class Survey:
             _check_model_parallel(each)
             settings.check_mesh(each.mesh.count(each.mesh.shard_dims))
             each.place(by_name.get(each.name), settings)
+            each.dtype_override = _dtype_override(each, settings.precision)
+            if each.dtype_override is not None:
+                settings.dtype_overrides[each.name] = each.dtype_override
             if settings.owner_cost is not None and isinstance(each.placement, TensorAtomic):
                 each.cost = settings.owner_cost(each.name, each.rows_first_shape)
         if settings.owner_cost and self.candidates and all(c.cost is None for c in self.candidates):
@@ -131,6 +136,7 @@ class Survey:
                 (subject, str(tensor.dtype)),
                 (subject, f"requires_grad={tensor.requires_grad}"),
                 (subject, f"{each.placement} on dimension {each.dim}, cost {each.cost}"),
+                (subject, f"param_dtype_override_fn giving {each.dtype_override}"),
                 (subject, f"quantized={each.is_quantized}"),
                 (subject, f"placements {getattr(tensor, 'placements', None)}"),
             ]
@@ -189,6 +195,20 @@ def placements_by_name(
     return dict(placement)
 
 
+def _dtype_override(candidate: Candidate, policy: MixedPrecisionPolicy) -> torch.dtype | None:
+    choose = getattr(policy, "param_dtype_override_fn", None)
+    own = candidate.tensor.dtype
+    chosen = choose(candidate.tensor) if choose else None
+    if chosen is None or chosen is policy.param_dtype:
+        return None
+    if chosen is not own:
+        raise ValueError(
+            f"param_dtype_override_fn returned {chosen!r} for {candidate.name!r}. It must return "
+            f"None, param_dtype ({policy.param_dtype}) or the parameter's own dtype ({own})."
+        )
+    return own
+
+
 def _check_shardable(name: str, tensor: torch.Tensor) -> None:
     if isinstance(tensor, ShardedDTensor) or "_mfsdp_gathered" in vars(tensor):
         raise ValueError(
@@ -199,6 +219,7 @@ def _check_shardable(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(tied_across_units(name, repr(vars(tensor)[REPLACED])))
     if isinstance(tensor, nn.UninitializedParameter):
         raise ValueError(f"Parameter {name!r} is lazy. Run one forward before fully_shard.")
+    check_gradient_dtype(name, tensor)
     local = compat.local_part(tensor)
     if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
         local.layout is not torch.strided or local.is_quantized

@@ -92,7 +92,7 @@ class Unit:
     def prefetch(self, during: Unit) -> None:
         """Start gathering, but only into slots that are free anyway."""
         for group in self.groups:
-            if group.slot is None and group.pool.has_room(group.nbytes):
+            if group.slot is None and group.weight_pool.has_room(group.nbytes):
                 group.start_gather(f" during {during.name}")
 
     def show(self) -> None:
