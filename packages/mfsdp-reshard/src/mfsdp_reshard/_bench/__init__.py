@@ -1,1 +1,1 @@
-"""`mfsdp-reshard bench`: transfers beside their peers, on two ranks of this machine."""
+"""`mfsdp-reshard bench`: transfers beside their peers."""

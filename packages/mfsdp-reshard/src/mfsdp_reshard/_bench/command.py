@@ -2,84 +2,178 @@
 
 import importlib.util
 import json
+import math
 import os
+import pickle
 import platform
-from typing import NamedTuple
+import sys
+import tempfile
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 
 import click
 import torch
-from mfsdp_comm.testing import RankError, RankPool
+import torch.distributed as dist
+from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench import llama_8b
+from mfsdp_comm._tools.bench.cluster import Cluster
+from mfsdp_comm._tools.bench.meters import with_memory
+from mfsdp_comm._tools.job import Job, launch
 
 from . import tensors
+from .timing import Figures
 
 _TIME_LIMIT_SECONDS = 1800
+# The source, the destination, the raw exchange's two buffers and redistribute's result.
+_COPIES = 5
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     title: str
-    number: int
-    size: int
-    """The side of each matrix, or for TorchRec the rows of each table."""
-    moved_tables: int = 0
+    shapes: tensors.Shapes
+    dtype: torch.dtype = torch.float32
+    moved_tables: int = 0  # Only for TorchRec.
 
 
-CASES = {
-    "large": Case("256 MiB in 32 tensors", 32, 1448),
-    "small": Case("65 MiB in 2,000 tensors", 2000, 92),
-    "torchrec-16": Case("TorchRec, 16 of 32 tables of 8 MiB", 32, 32768, 16),
-    "torchrec-2": Case("TorchRec, 2 of 32 tables of 8 MiB", 32, 32768, 2),
+_TABLES = 32 * [(32768, 64)]
+_SMALL_CASES = {
+    "large": Case("256 MiB in 32 tensors", 32 * [(1448, 1448)]),
+    "small": Case("65 MiB in 2,000 tensors", 2000 * [(92, 92)]),
+    "torchrec-16": Case("TorchRec, 16 of 32 tables of 8 MiB", _TABLES, moved_tables=16),
+    "torchrec-2": Case("TorchRec, 2 of 32 tables of 8 MiB", _TABLES, moved_tables=2),
+}
+CASES = _SMALL_CASES | {
+    llama_8b.NAME: Case(
+        "Llama-8B in bf16, 15 GiB in 291 tensors",
+        llama_8b.ROOT + llama_8b.LAYERS * llama_8b.BLOCK,
+        torch.bfloat16,
+    )
 }
 
 
 @click.command()
 @click.option(
-    "--case", "names", type=click.Choice(list(CASES)), multiple=True, help="Run only this."
+    "--case",
+    "--workload",
+    "names",
+    type=click.Choice(list(CASES)),
+    multiple=True,
+    help="Run only this. llama-8b runs only if named.",
 )
+@options.cpu_or_device_option
+@options.ranks_option
 @click.option("--repeats", type=click.IntRange(min=1), default=15, help="Slow rivals get a fifth.")
 @click.option("--shrink", type=click.IntRange(1, 32), default=1, help="Divide the rows by this.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def bench(names: tuple[str, ...], repeats: int, shrink: int, as_json: bool) -> None:
-    """Time changes of layout beside a raw exchange, DTensor and TorchRec, on two CPU ranks.
+@options.json_option
+def bench(
+    names: tuple[str, ...],
+    device_type: str,
+    ranks: int | None,
+    repeats: int,
+    shrink: int,
+    as_json: bool,
+) -> None:
+    """Time changes of layout beside a raw exchange, DTensor and TorchRec.
 
-    Figures are medians of the slower rank. Exits with status 1 if a result is wrong.
+    It runs on this host or under torchrun. Figures are medians of the slowest rank. Exits with
+    status 1 if a result is wrong.
     """
-    cases = {name: CASES[name] for name in names or CASES}
-    if any(case.moved_tables for case in cases.values()) and not importlib.util.find_spec(
-        "torchrec"
-    ):
-        if names:
-            raise click.UsageError("TorchRec is not installed. Install it, or pick another --case.")
-        click.echo("TorchRec is not installed, so its cases are left out.", err=True)
-        cases = {name: case for name, case in cases.items() if not case.moved_tables}
-    machine = f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}"
-    if not as_json:
-        click.echo(f"{machine}; 2 ranks of one thread")
-    results = {}
-    # TorchRec's own reshard hangs unless ranks hash strings alike.
-    os.environ.update(PYTHONHASHSEED="0", LOCAL_WORLD_SIZE="2")
+    cluster = Cluster(device_type, ranks)
+    if cluster.size < 2:
+        raise click.ClickException("One rank has nobody to send to. Use two or more ranks or GPUs.")
+    cases = {name: _shrunk(CASES[name], shrink) for name in _choose(names, cluster)}
     for name, case in cases.items():
-        try:
-            with RankPool(2, timeout=_TIME_LIMIT_SECONDS) as pool:
-                results[name] = pool.run(_measure, case, shrink, repeats)[0]
-        except RankError as error:
-            raise click.ClickException(str(error)) from None
-        if not as_json:
-            title = case.title + (f", shrunk by {shrink}" if shrink > 1 else "")
-            click.echo(_table(title, results[name]))
+        nbytes = sum(map(math.prod, case.shapes)) * case.dtype.itemsize
+        cure = "Use --device cuda with more devices, or raise --shrink."
+        cluster.require_room(name, _COPIES * nbytes / cluster.size, cure)
+    machine = f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}"
+    if device_type != "cpu":
+        machine = f"{cluster.device_name} on {machine}"
+    if not as_json:
+        each = "thread" if device_type == "cpu" else f"{device_type} device"
+        cluster.echo(f"{machine}; {cluster.size} ranks of one {each}")
+    results = {}
+    for name, case in cases.items():
+        if figures := _launch(name, case, repeats, cluster, ranks):
+            results[name] = figures
+            if not as_json:
+                click.echo(_table(case.title, figures))
     if as_json:
-        click.echo(json.dumps({"machine": machine, "shrink": shrink, "milliseconds": results}))
+        report = {
+            "machine": machine,
+            "device": device_type,
+            "device_name": cluster.device_name,
+            "ranks": cluster.size,
+            "shrink": shrink,
+            "milliseconds": {name: each.milliseconds for name, each in results.items()},
+            "device_memory": {name: each.device_memory for name, each in results.items()},
+        }
+        cluster.echo(json.dumps(report, default=asdict))
 
 
-def _measure(case: Case, shrink: int, repeats: int) -> dict[str, float]:
-    if not case.moved_tables:
-        return tensors.measure(case.number, case.size // shrink // 2 * 2, repeats)
-    from . import tables
+def _choose(names: tuple[str, ...], cluster: Cluster) -> list[str]:
+    """The named cases, or else the small ones that can run."""
+    wanted = list(names or _SMALL_CASES)
+    if not any(CASES[name].moved_tables for name in wanted):
+        return wanted
+    if not importlib.util.find_spec("torchrec"):
+        obstacle, cure = "TorchRec is not installed", "Install it"
+    elif cluster.job and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        obstacle = "TorchRec's own reshard hangs unless ranks hash strings alike"
+        cure = "Start torchrun with PYTHONHASHSEED=0"
+    else:
+        if cluster.job is None:
+            os.environ.update(PYTHONHASHSEED="0", LOCAL_WORLD_SIZE=str(cluster.size))
+        return wanted
+    if names:
+        raise click.UsageError(f"{obstacle}. {cure}, or pick another --case.")
+    cluster.echo(f"{obstacle}, so its cases are left out.", err=True)
+    return [name for name in wanted if not CASES[name].moved_tables]
 
-    return tables.measure(case.number, case.size // shrink, case.moved_tables, repeats)
+
+def _shrunk(case: Case, shrink: int) -> Case:
+    if shrink == 1:
+        return case
+    shapes = [tuple(side // shrink // 2 * 2 for side in shape) for shape in case.shapes]
+    if case.moved_tables:
+        shapes = [(rows // shrink, columns) for rows, columns in case.shapes]
+    return replace(case, title=f"{case.title}, shrunk by {shrink}", shapes=shapes)
 
 
-def _table(title: str, milliseconds: dict[str, float]) -> str:
-    ours, base = next(iter(milliseconds.items()))
-    lines = [f"\n{title}", f"  {'':20}{'ms':>9}  over {ours}"]
-    lines += [f"  {name:20}{ms:9.1f}  {ms / base:6.2f}" for name, ms in milliseconds.items()]
-    return "\n".join(lines)
+def _launch(
+    name: str, case: Case, repeats: int, cluster: Cluster, ranks: int | None
+) -> Figures | None:
+    """Run one case in a process group of its own. Only the first process gets the figures."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "figures")
+        if launch(partial(_run_rank, name, case, repeats, result), ranks, cluster.device_type):
+            sys.exit(1)
+        figures: Figures | None = pickle.loads(result.read_bytes()) if cluster.is_first else None
+    return figures
+
+
+def _run_rank(name: str, case: Case, repeats: int, result: Path, job: Job) -> int:
+    job.join_group(range(job.world_size), f"reshard {name}", _TIME_LIMIT_SECONDS)
+    if case.moved_tables:
+        from . import tables
+
+        count, rows = len(case.shapes), case.shapes[0][0]
+        figures = Figures(tables.measure(count, rows, case.moved_tables, repeats, job.device), {})
+    else:
+        figures = tensors.measure(case.shapes, case.dtype, repeats, job.device)
+    if job.rank == 0:
+        result.write_bytes(pickle.dumps(figures))
+    dist.destroy_process_group()
+    return 0
+
+
+def _table(title: str, figures: Figures) -> str:
+    ours, base = next(iter(figures.milliseconds.items()))
+    over = f"over {ours}"
+    rows = [
+        (f"  {name:20}{ms:9.1f}  {ms / base:{len(over)}.2f}", figures.device_memory.get(name))
+        for name, ms in figures.milliseconds.items()
+    ]
+    return "\n".join([f"\n{title}", *with_memory(f"  {'':20}{'ms':>9}  {over}", rows)])

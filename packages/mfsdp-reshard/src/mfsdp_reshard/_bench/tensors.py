@@ -1,61 +1,96 @@
-"""`Shard(0)` to `Shard(1)` on two ranks."""
+"""`Shard(0)` to `Shard(1)` over all ranks."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from mfsdp_comm._tools.bench.meters import weigh
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from .._transfer import plan_transfer, transfer
-from .timing import clock, race
+from .timing import Figures, clock, race
+
+Shapes = Sequence[tuple[int, ...]]
 
 
-def measure(count: int, side: int, repeats: int) -> dict[str, float]:
-    """Milliseconds for `count` float32 matrices of `side` by `side`."""
-    mesh, rank = DeviceMesh("cpu", [0, 1]), dist.get_rank()
-    torch.manual_seed(0)
-    source, destination, expected = {}, {}, {}
-    for name in map(str, range(count)):
-        full = torch.rand(side, side)
-        source[name] = DTensor.from_local(full.chunk(2)[rank].clone(), mesh, [Shard(0)])
-        expected[name] = full.chunk(2, 1)[rank].contiguous()
-        destination[name] = DTensor.from_local(torch.zeros(side, side // 2), mesh, [Shard(1)])
-    # Each rank keeps a quarter of the elements and trades another.
-    outgoing, incoming, held, copied = (torch.ones(count * side * side // 4) for _ in range(4))
+def measure(shapes: Shapes, dtype: torch.dtype, repeats: int, device: torch.device) -> Figures:
+    """Each rival is weighed before the next one's tensors exist."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 
-    def raw() -> None:
-        works = dist.batch_isend_irecv(
-            [dist.P2POp(dist.irecv, incoming, 1 - rank), dist.P2POp(dist.isend, outgoing, 1 - rank)]
-        )
-        copied.copy_(held)
-        for work in works:
-            work.wait()
+    def shard(whole: torch.Tensor, placement: Placement) -> DTensor:
+        return distribute_tensor(whole, mesh, [placement], src_data_rank=None)
+
+    source = {name: shard(whole, Shard(0)) for name, whole in _draw(shapes, dtype, device)}
 
     def redistribute() -> list[torch.Tensor]:
-        return [each.redistribute(mesh, [Shard(1)]).to_local() for each in source.values()]
+        return [each.redistribute(mesh, [_by_columns(each)]).to_local() for each in source.values()]
 
-    first = clock(lambda: transfer(source, destination))
+    memory = {"redistribute": weigh(device, redistribute)}
+    destination = {
+        name: shard(torch.zeros(each.shape, dtype=dtype, device=device), _by_columns(each))
+        for name, each in source.items()
+    }
+    first = clock(lambda: transfer(source, destination), device)
     plan = plan_transfer(source, destination)
 
     def over_gloo() -> None:
         """As between nodes."""
-        with mock.patch.dict(os.environ, MFSDP_NODE=str(rank)):
+        with mock.patch.dict(os.environ, MFSDP_NODE=str(dist.get_rank())):
             transfer(source, destination)
 
-    ours: dict[str, Callable[[], object]] = {
-        "transfer": lambda: transfer(source, destination),
-        "transfer over gloo": over_gloo,
-        "kept plan": lambda: plan.run(source, destination),
-    }
+    def is_right() -> bool:
+        return all(
+            torch.equal(destination[name].to_local(), shard(whole, _by_columns(whole)).to_local())
+            for name, whole in _draw(shapes, dtype, device)
+        )
+
+    ours: dict[str, Callable[[], object]] = {"transfer": lambda: transfer(source, destination)}
+    if device.type == "cpu":  # Only there does a node's traffic take a way of its own.
+        ours["transfer over gloo"] = over_gloo
+    ours["kept plan"] = lambda: plan.run(source, destination)
     for label, move in ours.items():
         for tensor in destination.values():
             tensor.to_local().zero_()
         move()
-        if not all(torch.equal(destination[name].to_local(), expected[name]) for name in expected):
+        if not is_right():
             raise RuntimeError(f"The {label} gave wrong values.")
-    times = race(ours | {"raw exchange": raw}, repeats)
-    times |= race({"redistribute": redistribute}, max(repeats // 5, 1))
-    return times | {"first transfer": first}
+        memory[label] = weigh(device, move)
+    raw = _raw_exchange(sum(map(math.prod, shapes)), dtype, device)
+    times = race(ours | {"raw exchange": raw}, repeats, device)
+    times |= race({"redistribute": redistribute}, max(repeats // 5, 1), device)
+    return Figures(times | {"first transfer": first}, memory)
+
+
+def _draw(
+    shapes: Shapes, dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same whole tensors each time, one by one, because all at once may not fit."""
+    torch.manual_seed(0)
+    for number, shape in enumerate(shapes):
+        yield str(number), torch.rand(shape, dtype=dtype, device=device)
+
+
+def _by_columns(tensor: torch.Tensor) -> Placement:
+    return Shard(1) if tensor.ndim > 1 else Replicate()
+
+
+def _raw_exchange(numel: int, dtype: torch.dtype, device: torch.device) -> Callable[[], None]:
+    """As many bytes in one message for each peer, and one copy of what a rank keeps."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    outgoing, incoming = torch.ones(2, ranks, numel // ranks**2, dtype=dtype, device=device)
+    peers = [peer for peer in range(ranks) if peer != rank]
+
+    def exchange() -> None:
+        works = dist.batch_isend_irecv(
+            [dist.P2POp(dist.irecv, incoming[peer], peer) for peer in peers]
+            + [dist.P2POp(dist.isend, outgoing[peer], peer) for peer in peers]
+        )
+        incoming[rank].copy_(outgoing[rank])
+        for work in works:
+            work.wait()
+
+    return exchange

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -12,15 +13,20 @@ from mfsdp_comm._backend import Backend
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._selection import open_backend
 from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench import llama_8b
+from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS, Cluster, device_name
 from mfsdp_comm._tools.bench.contenders import LOCAL, PLAIN_TORCH, of_backend
 from mfsdp_comm._tools.bench.measure import Row, WrongResultError, measure
+from mfsdp_comm._tools.bench.messages import Message, of_llama_8b, of_sizes
+from mfsdp_comm._tools.bench.meters import with_memory
 from mfsdp_comm._tools.bench.mpich import MPICH, launch_with_mpiexec
 from mfsdp_comm._tools.bench.timing import Gemm
-from mfsdp_comm._tools.job import Job, default_ranks, launch, under_torchrun
+from mfsdp_comm._tools.job import Job, launch, under_torchrun
 from mfsdp_comm._tools.trial import KINDS, Trial
 
-_TIME_LIMIT_SECONDS = 300
-_DTYPE = torch.float32
+_SIZES = tuple(map(options.size, ("4K", "64K", "1M", "4M", "16M", "64M")))
+# The buffer, the local contender's stand-ins for peers, and two that checking a result takes.
+_COPIES = 4
 
 
 @click.command()
@@ -40,8 +46,13 @@ _DTYPE = torch.float32
     "sizes",
     type=options.size,
     multiple=True,
-    default=("4K", "64K", "1M", "4M", "16M", "64M"),
+    show_default="4K to 64M",
     help="Bytes of the whole buffer. May be repeated.",
+)
+@click.option(
+    "--workload",
+    type=click.Choice([llama_8b.NAME]),
+    help="In place of --size, the messages of this model's training step.",
 )
 @click.option(
     "--seconds",
@@ -58,6 +69,7 @@ def bench(
     ranks: int | None,
     kinds: tuple[str, ...],
     sizes: tuple[int, ...],
+    workload: str | None,
     seconds: float,
     gemm: bool,
     mpich: bool,
@@ -68,19 +80,28 @@ def bench(
     Beside it run plain torch.distributed, and "local": the same copies and additions with no
     communication. Exits with status 1 if the backend cannot run or a result is wrong.
     """
-    main = Benchmark(backend, kinds, sizes, seconds, gemm, mpich, as_json).run
-    if not mpich:
-        sys.exit(launch(main, ranks, device_type))
-    if under_torchrun() or device_type != "cpu":
+    if mpich and (under_torchrun() or device_type != "cpu"):
         raise click.UsageError("--mpich runs on one host's CPU: use --device cpu, and no torchrun.")
-    sys.exit(launch_with_mpiexec(main, ranks or default_ranks("cpu")))
+    if workload and sizes:
+        raise click.UsageError("--workload chooses the sizes. Leave out --size.")
+    cluster = Cluster(device_type, ranks)
+    if workload:
+        messages = of_llama_8b(kinds, cluster.size)
+    else:
+        messages = of_sizes(kinds, sizes or _SIZES, cluster.size)
+    cluster.require_room(
+        workload or "The largest --size",
+        _COPIES * cluster.size * max(each.shard_bytes for each in messages),
+        "Time smaller messages with --size.",
+    )
+    main = Benchmark(backend, messages, seconds, gemm, mpich, as_json).run
+    sys.exit(launch_with_mpiexec(main, cluster.size) if mpich else launch(main, ranks, device_type))
 
 
 @dataclass(frozen=True)
 class Benchmark:
     backend: str | None
-    kinds: tuple[str, ...]
-    sizes: tuple[int, ...]
+    messages: list[Message]
     seconds: float
     gemm: bool
     mpich: bool
@@ -88,9 +109,7 @@ class Benchmark:
 
     def run(self, job: Job) -> int:
         try:
-            if job.device_type == "cuda" and not torch.cuda.is_available():
-                raise CommunicationError("torch sees no GPU. Use --device cpu.")
-            job.join_group(range(job.world_size), "bench", _TIME_LIMIT_SECONDS)
+            job.join_group(range(job.world_size), "bench", TIME_LIMIT_SECONDS)
             with open_backend(self.backend, device=job.device) as backend:
                 self._report(backend)
         except (CommunicationError, WrongResultError, MemoryError) as error:
@@ -104,36 +123,49 @@ class Benchmark:
             "backend": backend.name,
             "ranks": backend.world_size,
             "device": backend.device.type,
+            "device_name": device_name(backend.device),
             "torch": str(torch.__version__),
         }
         prints_table = backend.rank == 0 and not self.as_json
         if prints_table:
             click.echo(", ".join(f"{name} {value}" for name, value in setting.items()))
-            click.echo(_header(self.gemm))
         results: list[dict[str, object]] = []
-        for rows in self._measure(backend):
-            results += map(asdict, rows)
+        step_ms: dict[str, float] = defaultdict(float)
+        for message, rows in zip(self.messages, self._measure(backend), strict=True):
             if prints_table:
-                click.echo("\n".join(["", *map(_format, rows)]))
+                lines = ((_format(row), row.device_memory) for row in rows)
+                header, *body = with_memory(_header(self.gemm), lines)
+                click.echo("\n".join([*[header] * (not results), "", *body]))
+            results += map(asdict, rows)
+            for row in rows if message.per_step else ():
+                step_ms[row.contender] += message.per_step * row.microseconds / 1000
+        if prints_table and step_ms:
+            click.echo("\nOne training step's share of these collectives, with no overlap:")
+            click.echo("\n".join(f"{name:<18}{ms:>10.1f} ms" for name, ms in step_ms.items()))
         if backend.rank == 0 and self.as_json:
-            click.echo(json.dumps({**setting, "results": results}))
+            click.echo(json.dumps({**setting, "results": results, "step_ms": step_ms or None}))
 
     def _measure(self, backend: Backend) -> Iterator[list[Row]]:
         contenders = [LOCAL, of_backend(backend), *[MPICH] * self.mpich, PLAIN_TORCH]
         gemm = Gemm(backend.device) if self.gemm else None
         ranks = backend.world_size
-        counts = [max(1, size // _DTYPE.itemsize // ranks) for size in self.sizes]
-        capacities = [max(counts) * ranks, max(counts)]
-        backend.reserve([numel * _DTYPE.itemsize for numel in capacities])
-        whole, shard = (backend.allocate(numel, _DTYPE) for numel in capacities)
+        largest = max(each.shard_bytes for each in self.messages)
+        capacities = [largest * ranks, largest]
+        backend.reserve(capacities)
+        whole, shard = (backend.allocate(nbytes, torch.uint8) for nbytes in capacities)
         backend.register()
-        for kind in self.kinds:
-            for count in counts:
-                trial = Trial(kind, whole[: count * ranks], shard[:count], backend.rank, ranks)
-                yield measure(backend, trial, contenders, self.seconds, gemm)
+        for message in self.messages:
+            trial = Trial(
+                message.kind,
+                whole[: message.shard_bytes * ranks].view(message.dtype),
+                shard[: message.shard_bytes].view(message.dtype),
+                backend.rank,
+                ranks,
+            )
+            yield measure(backend, trial, contenders, self.seconds, gemm)
 
 
-_LINE = "{:<15}{:>10}  {:<18}{:>10}{:>9}{:>9}{:>12}".format
+_LINE = "{:<15}{:>12}  {:<18}{:>10}{:>9}{:>9}{:>12}".format
 _GEMM_LINE = "{:>15}{:>14}".format
 
 

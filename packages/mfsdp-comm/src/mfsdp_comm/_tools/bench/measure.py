@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._tools.bench.contenders import LOCAL, Call, Contender
+from mfsdp_comm._tools.bench.meters import DeviceMemory, weigh
 from mfsdp_comm._tools.bench.timing import Gemm, Timer
 from mfsdp_comm._tools.trial import Trial
 
@@ -22,6 +23,7 @@ class Row:
 
     operation: str
     bytes: int  # Of the whole buffer.
+    dtype: str
     contender: str
     microseconds: float  # The median of the rounds.
     algorithm_gb_per_s: float
@@ -30,6 +32,8 @@ class Row:
     # With --gemm: time when the two run together, over time alone.
     gemm_slowdown: float | None = None
     collective_slowdown: float | None = None
+    # On an accelerator: the fullest rank's, with the buffers that all contenders share.
+    device_memory: DeviceMemory | None = None
 
 
 def measure(
@@ -41,6 +45,10 @@ def measure(
 ) -> list[Row]:
     """`seconds` is how long each contender runs, over all rounds."""
     timer = Timer(backend.device)
+    trial.whole.zero_()
+    trial.shard.zero_()
+    # First, while no other contender holds anything.
+    memory = {each.name: _weigh(backend, trial, each) for each in contenders}
     calls = {each.name: _checked(backend, trial, each) for each in contenders}
     # Repeated sums of zeros stay zeros. Others would overflow.
     trial.whole.zero_()
@@ -51,6 +59,8 @@ def measure(
     ]
     medians = {name: statistics.median(each[name] for each in rounds) for name in calls}
     rows = [_row(trial, name, medians[name], medians[LOCAL.name]) for name in calls]
+    for row in rows:
+        row.device_memory = memory[row.contender]
     if gemm is not None:
         for row in rows:
             alone = timer.slowest(gemm.seconds_alone(seconds))
@@ -59,6 +69,10 @@ def measure(
             row.gemm_slowdown = timer.slowest(statistics.fmean(products)) / alone
             row.collective_slowdown = together / medians[row.contender]
     return rows
+
+
+def _weigh(backend: Backend, trial: Trial, contender: Contender) -> DeviceMemory | None:
+    return weigh(backend.device, lambda: contender.prepare(trial)())
 
 
 def _checked(backend: Backend, trial: Trial, contender: Contender) -> Call:
@@ -78,6 +92,8 @@ def _row(trial: Trial, name: str, seconds: float, local_seconds: float) -> Row:
     algorithm = trial.whole.nbytes / seconds / 1e9
     passes = 2 if trial.kind == "all_reduce" else 1
     bus = algorithm * passes * (trial.world_size - 1) / trial.world_size
+    dtype = str(trial.whole.dtype).removeprefix("torch.")
+    over_local = seconds / local_seconds
     return Row(
-        trial.kind, trial.whole.nbytes, name, seconds * 1e6, algorithm, bus, seconds / local_seconds
+        trial.kind, trial.whole.nbytes, dtype, name, seconds * 1e6, algorithm, bus, over_local
     )

@@ -50,8 +50,12 @@ def _mpi() -> Any:
 def _prepare(trial: Trial) -> Call:
     mpi = _mpi()
 
+    element = (
+        mpi.FLOAT if trial.whole.dtype == torch.float32 else mpi.BYTE
+    )  # bf16 is only gathered.
+
     def message(tensor: torch.Tensor) -> list[Any]:
-        return [mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), mpi.FLOAT]
+        return [mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), element]
 
     world, whole, shard = mpi.COMM_WORLD, message(trial.whole), message(trial.shard)
     if trial.kind == "all_gather":

@@ -53,7 +53,8 @@ class Gemm:
         self._left, self._right, self._product = torch.randn(
             3, self.side, self.side, dtype=dtype, device=device
         )
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._module = torch.get_device_module(device)
+        self._stream = None if device.type == "cpu" else self._module.Stream(device)
         self._threads = torch.get_num_threads()
         _finish(device)
 
@@ -78,7 +79,7 @@ class Gemm:
     def _multiply(self, durations: list[float], stop: threading.Event) -> None:
         torch.set_num_threads(self._threads)
         stream = self._stream
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with contextlib.nullcontext() if stream is None else self._module.stream(stream):
             while not (durations and stop.is_set()):
                 start = time.perf_counter()
                 torch.mm(self._left, self._right, out=self._product)
@@ -88,5 +89,5 @@ class Gemm:
 
 def _finish(device: torch.device) -> None:
     """Wait for this thread's stream alone, so that products and collectives can overlap."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+    if device.type != "cpu":
+        torch.get_device_module(device).current_stream(device).synchronize()
