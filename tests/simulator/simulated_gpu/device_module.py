@@ -42,7 +42,8 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False):
-        return super().__new__(cls, "sim", enable_timing=enable_timing, blocking=blocking)
+        # Not an instance of this class, because torch's streams refuse subclasses.
+        return torch.Event("sim", enable_timing=enable_timing, blocking=blocking)
 
 
 def _stream(stream_id, device):
