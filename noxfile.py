@@ -16,6 +16,7 @@ ENVIRONMENT = ROOT / ".nox" / "dev"
 BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "none"
@@ -76,23 +77,31 @@ def api(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
-@nox.parametrize("torch", ["2.11.0", "2.14.1"], ids=["2.11", "2.14"])
+def newest_torch(session: nox.Session) -> None:
+    """Test the engine on the newest supported torch. Installs gigabytes."""
+    pins = ROOT / "newest-torch-requirements.txt"
+    tests = ["packages/mfsdp-fsdp2", "tests/test_untested_torch.py"]
+    run_in_own_environment(session, ["--requirement", str(pins)], tests)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+@nox.parametrize("torch", [nox.param(each, id=each) for each in OTHER_TORCH_RELEASES])
 def torch_versions(session: nox.Session, torch: str) -> None:
-    """Test the packages on the oldest or newest torch. Installs gigabytes."""
-    run_in_own_environment(session, f"torch=={torch}")
+    """Test the packages on another supported release of torch. Installs gigabytes."""
+    run_in_own_environment(session, [f"torch=={torch}.*"], ["packages"])
 
 
 @nox.session(python=["3.10", "3.13"], venv_backend="venv", reuse_venv=True)
 def python_versions(session: nox.Session) -> None:
     """Test the packages on the oldest or newest Python. Installs gigabytes."""
-    run_in_own_environment(session, "--constraint", str(CONSTRAINTS), "torch")
+    run_in_own_environment(session, ["--constraint", str(CONSTRAINTS), "torch"], ["packages"])
 
 
-def run_in_own_environment(session: nox.Session, *torch: str) -> None:
+def run_in_own_environment(session: nox.Session, torch: list[str], tests: list[str]) -> None:
     session.install("--no-compile", *torch, "pytest", "pytest-timeout", "hypothesis")
     session.install(*(f"--editable={package}" for package in PACKAGES))
     session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every rank would compile torch again
-    session.run("pytest", *(session.posargs or ["packages"]))
+    session.run("pytest", *(session.posargs or tests))
 
 
 @nox.session

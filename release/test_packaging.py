@@ -27,7 +27,7 @@ PACKAGES = {
     "mfsdp-comm": (["mfsdp-layout"], "test_backend_arguments.py"),
     "mfsdp-comm-mori": (_COMM, "test_mori_planning.py"),
     "mfsdp-comm-nccl": (_COMM, "test_nccl_environment.py"),
-    "mfsdp-fsdp2": (_COMM, "test_stream_order.py"),
+    "mfsdp-fsdp2": (_COMM, "test_fused_accumulation.py"),
     "mfsdp-reshard": (_COMM, "test_planner_properties.py"),
 }
 OPEN_NCCL = """

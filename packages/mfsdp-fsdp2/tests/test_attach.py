@@ -212,6 +212,40 @@ def test_a_separate_reduce_scatter_group_is_not_ignored():
 
 
 @on_ranks(2)
+def test_a_name_that_fsdp2_has_dropped_is_refused():
+    model = shard_with_torch(Net(1))
+    state = model._get_fsdp_state()
+    group = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    del group[0]._reduce_scatter_comm  # setting it again would silently do nothing
+    with pytest.raises(RuntimeError, match=r"needs FSDPParamGroup\._reduce_scatter_comm.*Upgrade"):
+        attach(model)
+
+
+@on_ranks(2)
+def test_memory_is_planned_for_the_dtypes_that_fsdp2_uses():
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(4096))
+            self.weight = torch.nn.Parameter(torch.ones(64, 64))
+
+        def forward(self, x):
+            return x * self.gain.mean() * self.weight.mean()
+
+    options = {}
+    if hasattr(fsdp.MixedPrecisionPolicy, "param_dtype_override_fn"):
+        options["param_dtype_override_fn"] = lambda each: each.dtype if each.ndim == 1 else None
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, **options)
+    model = fsdp.fully_shard(Scale(), mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    backend = attach(model, Recording)
+    backend.calls.clear()
+    model(batch()).sum().backward()
+    gather = 4096 * (6 if options else 4)
+    reduce = 4096 * (8 if torch.__version__ >= (2, 15) else 4)
+    assert [sizes for call, sizes in backend.calls if call == "reserve"] == [[gather, reduce]]
+
+
+@on_ranks(2)
 def test_what_attach_cannot_serve_is_refused():
     with pytest.raises(ValueError, match="Net is not sharded"):
         attach(Net())

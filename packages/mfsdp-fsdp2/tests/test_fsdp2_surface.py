@@ -22,7 +22,7 @@ from fsdp_harness import (
 )
 from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import full_parameters, fully_shard, summary, unshard_model
-from mfsdp_fsdp2._module import ShardedModule
+from mfsdp_fsdp2._module import ShardedModule, unserved_methods
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, Shard
@@ -48,6 +48,22 @@ def test_methods_take_torchs_arguments(name):
     assert parameters_of(getattr(ShardedModule, name)) == parameters_of(
         getattr(fsdp.FSDPModule, name)
     )
+
+
+def test_every_method_of_the_installed_torch_is_served():
+    assert unserved_methods() == []
+
+
+@on_ranks()
+def test_a_method_of_a_later_torch_is_refused_by_name():
+    class Layer(nn.Linear):
+        pass
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fsdp.FSDPModule, "set_novelty", lambda self: None, raising=False)
+        assert unserved_methods() == ["set_novelty"]
+        with pytest.raises(NotImplementedError, match=r"FSDPModule\.set_novelty.*upgrade"):
+            fully_shard(Layer(2, 2)).set_novelty()
 
 
 @on_ranks()

@@ -1,11 +1,32 @@
 """Every private PyTorch name and version difference that this package relies on."""
 
+# ruff: noqa: E402 (the check must come before the imports that could fail)
+
 from datetime import timedelta
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from mfsdp_comm.torch_support import require_names
+
+require_names(
+    "mfsdp-comm",
+    """
+    torch._C._distributed_c10d.Backend.Options._timeout
+    torch._C._distributed_c10d.FileStore
+    torch._C._distributed_c10d.PrefixStore
+    torch._C._distributed_c10d.Store
+    torch._C._distributed_c10d.TCPStore
+    torch.distributed.ProcessGroup._device_types
+    torch.distributed.ProcessGroup._get_backend
+    torch.distributed.ProcessGroup._get_sequence_number_for_group
+    torch.distributed.distributed_c10d._get_process_group_store
+    torch.distributed.distributed_c10d._world.pg_map
+    """,
+)
+
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d as c10d
 

@@ -8,7 +8,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 from torch import nn
@@ -300,8 +300,25 @@ _sharded_classes: dict[type, type] = {}
 
 def sharded_class(cls: type) -> type:
     if cls not in _sharded_classes:
-        _sharded_classes[cls] = type(f"FSDP{cls.__name__}", (ShardedModule, cls), {})
+        refusals = {name: _refusal(name) for name in unserved_methods()}
+        _sharded_classes[cls] = type(f"FSDP{cls.__name__}", (ShardedModule, cls), refusals)
     return _sharded_classes[cls]
+
+
+def unserved_methods() -> list[str]:
+    """What a newer torch has added. Inherited, it would look for FSDP2's state in ours."""
+    served = {*vars(ShardedModule), "set_reduce_scatter_divide_factor"}  # calls its new name
+    return [name for name in dir(fsdp.FSDPModule) if name[0] != "_" and name not in served]
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"mfsdp does not support FSDPModule.{name} of torch {torch.__version__} yet. Remove "
+            "the call, upgrade mfsdp-fsdp2, or keep torch's fully_shard and use mfsdp_fsdp2.attach."
+        )
+
+    return refuse
 
 
 def plain_class(cls: type) -> Any:

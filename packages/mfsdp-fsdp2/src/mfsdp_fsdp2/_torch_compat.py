@@ -1,5 +1,7 @@
 """Every private PyTorch name that this package uses, and every difference between versions."""
 
+# ruff: noqa: E402 (the check must come before the imports that could fail)
+
 from __future__ import annotations
 
 import contextlib
@@ -12,6 +14,66 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.torch_support import require_names
+
+require_names(
+    "mfsdp-fsdp2",
+    """
+    torch.Tensor._backward_hooks
+    torch.Tensor._base
+    torch.Tensor._post_accumulate_grad_hooks
+    torch.Tensor._version
+    torch.UntypedStorage._cdata
+    torch.UntypedStorage._swap_data_ptr_
+    torch._C.DisableTorchFunction
+    torch._C.TensorBase._make_wrapper_subclass
+    torch._C.TensorBase._use_count
+    torch._C._FunctionBase._sequence_nr
+    torch._C._autograd._get_sequence_nr
+    torch._C._autograd._profiler_enabled
+    torch._C._autograd._unsafe_set_version_counter
+    torch._C._construct_storage_from_data_pointer
+    torch._C._current_graph_task_id
+    torch._C._dispatch_has_kernel_for_dispatch_key
+    torch._C._get_accelerator
+    torch._C._is_alias_of
+    torch._C._len_torch_dispatch_stack
+    torch._C._set_grad_enabled
+    torch._C._storage_Use_Count
+    torch._C._swap_tensor_impl
+    torch._assert_async
+    torch._compile._disable_dynamo
+    torch._foreach_copy_
+    torch._foreach_norm
+    torch._guards.CompileContext.try_get
+    torch._ops.OpOverload
+    torch.autograd.Variable._execution_engine.queue_callback
+    torch.distributed._functional_collectives.AsyncCollectiveTensor
+    torch.distributed.device_mesh.DeviceMesh._concatenate
+    torch.distributed.device_mesh.DeviceMesh._flatten
+    torch.distributed.tensor.DTensor._local_tensor
+    torch.distributed.tensor.DTensor._spec
+    torch.distributed.tensor._dtensor_spec.DTensorSpec
+    torch.distributed.tensor._dtensor_spec.TensorMeta
+    torch.distributed.tensor.placement_types._StridedShard
+    torch.nn.Module()._modules
+    torch.nn.Module()._non_persistent_buffers_set
+    torch.nn.Module()._parameters
+    torch.nn.Module._apply
+    torch.nn.Module._register_load_state_dict_pre_hook
+    torch.ops.aten.add.Tensor._schema
+    torch.optim._muon._adjust_lr
+    torch.optim._muon._zeropower_via_newtonschulz
+    torch.optim.optimizer._foreach_supported_types
+    torch.utils._foreach_utils._foreach_supported_types
+    torch.utils._python_dispatch.TorchDispatchMode
+    torch.utils._python_dispatch._disable_current_modes
+    torch.utils._python_dispatch._get_current_dispatch_mode_stack
+    torch.utils._python_dispatch.return_and_correct_aliasing
+    torch.utils._pytree.tree_leaves
+    """,
+)
+
 from torch._compile import _disable_dynamo
 from torch._ops import OpOverload
 from torch.distributed import fsdp
@@ -424,19 +486,43 @@ FOLLOWS_GRAD_DTYPE: bool = torch.__version__ >= (2, 15)  # type: ignore[operator
 # Stock FSDP2, for `attach`
 
 
+# Only `attach` needs these, and only instances have them, so they are checked when it is called.
+_STOCK_STATE = "_states_to_backward_prefetch _states_to_forward_prefetch"
+_STOCK_GROUP = """
+    _all_gather_comm _reduce_scatter_comm comm_ctx device fsdp_params gradient_divide_factor
+    mesh_info post_forward_mesh_info _all_gather_process_group
+"""
+_STOCK_PARAMETER = "mp_policy padded_sharded_param_size sharded_param"
+
+
+def _require_attributes(owner: Any, names: str) -> None:
+    # Unlike hasattr, this runs no property.
+    if missing := sorted(set(names.split()).difference(dir(owner))):
+        raise RuntimeError(
+            f"attach needs {type(owner).__name__}.{missing[0]}, which FSDP2 does not have in torch "
+            f"{torch.__version__}. Upgrade mfsdp-fsdp2, or use mfsdp_fsdp2.fully_shard instead."
+        )
+
+
 class StockUnit:
     """Parameters that stock FSDP2 gathers and reduces together."""
 
     def __init__(self, state: Any, group: Any) -> None:
+        _require_attributes(state, _STOCK_STATE)
+        _require_attributes(group, _STOCK_GROUP)
+        for parameter in group.fsdp_params:
+            _require_attributes(parameter, _STOCK_PARAMETER)
         self._state, self._group = state, group
         self.device: torch.device = group.device
 
     @classmethod
     def all_of(cls, module: Any) -> dict[int, StockUnit]:
         """By an identity that the modules of one `fully_shard([a, b])` call share."""
+        _require_attributes(module, "_get_fsdp_state")
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None)
         if groups is None:  # Older versions have at most one.
+            _require_attributes(state, "_fsdp_param_group")
             groups = filter(None, [state._fsdp_param_group])
         return {id(group): cls(state, group) for group in groups}
 
@@ -451,13 +537,12 @@ class StockUnit:
         group: dist.ProcessGroup = self._group._all_gather_process_group
         return group
 
-    def padded_parameters(self) -> list[tuple[int, torch.Tensor]]:
-        """Each parameter, after the number of elements in one rank's padded shard."""
-        parameters = self._group.fsdp_params
-        return [(p.padded_sharded_param_size.numel(), p.sharded_param) for p in parameters]
-
-    def precision(self) -> Any:
-        return self._group.mp_policy
+    def padded_parameters(self) -> list[tuple[int, torch.Tensor, fsdp.MixedPrecisionPolicy]]:
+        """The number of elements in one rank's padded shard, the parameter, and its policy."""
+        return [
+            (each.padded_sharded_param_size.numel(), each.sharded_param, each.mp_policy)
+            for each in self._group.fsdp_params
+        ]
 
     def prefetch_depth(self) -> int:
         state = self._state

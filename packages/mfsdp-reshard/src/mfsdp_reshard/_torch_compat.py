@@ -1,11 +1,40 @@
 """Every private PyTorch name and version difference that this package relies on."""
 
+# ruff: noqa: E402 (the check must come before the imports that could fail)
+
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.torch_support import require_names
+
+require_names(
+    "mfsdp-reshard",
+    """
+    torch._C._construct_storage_from_data_pointer
+    torch._C._distributed_c10d.Backend.Options._timeout
+    torch._C._distributed_c10d.PrefixStore
+    torch._C._distributed_c10d.Store
+    torch._C._dynamo.guards.TensorGuards
+    torch._foreach_copy_
+    torch.distributed.ProcessGroup._device_types
+    torch.distributed.ProcessGroup._get_backend
+    torch.distributed.ProcessGroup._register_backend
+    torch.distributed.ProcessGroup._set_default_backend
+    torch.distributed._functional_collectives.AsyncCollectiveTensor
+    torch.distributed._shard.sharded_tensor.api.ShardedTensor
+    torch.distributed.distributed_c10d._get_process_group_store
+    torch.distributed.distributed_c10d._world.pg_group_ranks
+    torch.distributed.distributed_c10d._world.pg_map
+    torch.distributed.tensor.DTensor._local_tensor
+    torch.distributed.tensor.DTensor._spec
+    torch.distributed.tensor._dtensor_spec.DTensorSpec.shard_order
+    torch.distributed.tensor.placement_types._StridedShard
+    """,
+)
+
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from mfsdp_comm import Backend
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _torch_compat as compat
 from .._engine.slots import aligned
@@ -90,22 +91,31 @@ class Workspace:
 
 
 def _gather_bytes(unit: compat.StockUnit) -> int:
-    cast = unit.precision().param_dtype
     shard = sum(
-        numel * (cast if cast and parameter.is_floating_point() else parameter.dtype).itemsize
-        for numel, parameter in unit.padded_parameters()
+        numel * _compute_dtype(parameter, policy).itemsize
+        for numel, parameter, policy in unit.padded_parameters()
     )
     return _whole_bytes(unit, shard)
 
 
 def _reduce_bytes(unit: compat.StockUnit) -> int:
-    cast = unit.precision().reduce_dtype or unit.precision().param_dtype
     shard = sum(
-        numel * (cast or parameter.dtype).itemsize
-        for numel, parameter in unit.padded_parameters()
+        numel * _reduce_dtype(parameter, policy).itemsize
+        for numel, parameter, policy in unit.padded_parameters()
         if parameter.requires_grad
     )
     return _whole_bytes(unit, shard)
+
+
+def _compute_dtype(parameter: torch.Tensor, policy: MixedPrecisionPolicy) -> torch.dtype:
+    cast = policy.param_dtype if parameter.is_floating_point() else None
+    return cast or parameter.dtype
+
+
+def _reduce_dtype(parameter: torch.Tensor, policy: MixedPrecisionPolicy) -> torch.dtype:
+    if compat.FOLLOWS_GRAD_DTYPE:
+        return policy.reduce_dtype or parameter.grad_dtype or parameter.dtype
+    return policy.reduce_dtype or _compute_dtype(parameter, policy)
 
 
 def _whole_bytes(unit: compat.StockUnit, shard_bytes: int) -> int:
