@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from device_harness import DevicePool, on_devices
+from device_harness import DevicePool, device_mesh, on_devices
 from fsdp_harness import BF16, Twins
 from torch.distributed import fsdp
 
@@ -59,7 +59,7 @@ def test_kernels_give_the_cpus_values():
         y = F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
         y = F.scaled_dot_product_attention(y, x, x, mask)
         y[y > 0].abs().sum().backward()
-        return y.cpu(), x.grad.cpu()
+        return y.cpu(), x.grad.cpu(), (5 >> (torch.arange(4, device=device).int() & 2)).cpu()
 
     torch.testing.assert_close(run("sim"), run("cpu"))
 
@@ -268,6 +268,13 @@ def test_an_operation_owns_its_tensors_until_the_wait(kind):
     assert len(simulated_gpu.take_faults()) == 2
     assert simulated_gpu.measure(work.wait)["host_waits"] == 0
     assert received[(rank - 1) % size].item() == (rank - 1) % size
+
+
+@on_devices(4, bound=True)
+def test_a_mesh_splits_a_world_that_is_bound_to_its_devices():
+    ours = ones(1) * dist.get_rank()
+    dist.all_reduce(ours, group=device_mesh(2, 2).get_group("replicate"))
+    assert ours.item() == 2 + 2 * (dist.get_rank() % 2)
 
 
 def reduce_without_the_peer():

@@ -9,6 +9,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers "fake")
 from torch.utils._pytree import tree_map_only
 
 from . import graphs, operations
@@ -208,10 +209,32 @@ def _point_to_point(is_send, tensors, group, peer, tag):
     return backend.transfer(*((pairs, []) if is_send else ([], pairs))).boxed()
 
 
+def _split_group(parent, ranks, timeout, opts, group_name, group_desc, **_):
+    """What `dist.split_group` asks of the C++ group, whose code knows no Python backend."""
+    device = torch.device("sim")
+    parent._get_backend(device).perform_nocolor_split(device)
+    if parent.rank() not in ranks:
+        return None
+    rank, size = ranks.index(parent.rank()), len(ranks)
+    store = dist.PrefixStore(group_name, parent.get_group_store())
+    group, kinds = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType
+    options = types.SimpleNamespace(store=store, group_rank=rank, group_size=size, timeout=timeout)
+    options.global_ranks_in_group = [dist.get_global_rank(parent, each) for each in ranks]
+    communicator = Communicator(options)
+    communicator.has_started = True
+    group._register_backend(device, kinds.CUSTOM, communicator)
+    if torch.device("cpu") in parent._device_types:
+        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        group._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
+    group._set_group_name(group_name)
+    return group
+
+
 def register():
     dist.Backend.register_backend("simcl", Communicator, extended_api=True, devices=["sim"])
     for name in ("gloo", "fake"):  # as they do for CUDA
-        dist.Backend.backend_capability.setdefault(name, ["cpu"]).append("sim")
+        dist.Backend.backend_capability[name].append("sim")
+    dist.ProcessGroup.split_group = _split_group
     c10d = torch.ops.c10d
     kernels = {name: (_collective, getattr(c10d, name).default) for name in operations.NAMES}
     kernels |= {"send": (_point_to_point, True), "recv_": (_point_to_point, False)}

@@ -51,10 +51,12 @@ def _launch(name, reads, writes, replay, seconds):
 
 @functools.cache
 def _describe(op):
-    """The name, and the positions and names of the arguments that `op` writes."""
-    arguments = enumerate(op._schema.arguments)
+    """Its name, the positions and names that it writes, and the positions that refuse numbers."""
+    name, arguments = op._opname, list(enumerate(op._schema.arguments))
     written = [(at, each.name) for at, each in arguments if each.alias_info and each.is_write]
-    return op._schema.name.partition("::")[2], {key for keys in written for key in keys}
+    tensors = [at for at, each in arguments if isinstance(each.type, torch.TensorType)]
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(name)
+    return name, {key for keys in written for key in keys}, [] if takes_numbers else tensors
 
 
 def _map(convert, value):
@@ -74,11 +76,15 @@ class _Call:
 
     def __init__(self, op, args, kwargs):
         self.op = op
-        self.name, written = _describe(op)
+        self.name, written, tensors = _describe(op)
         self.reads, self.writes, self.device, self.needs_host = [], [], None, False
         self._originals = {}
         self.args = [self._lower(each, at in written) for at, each in enumerate(args)]
         self.kwargs = {key: self._lower(each, key in written) for key, each in kwargs.items()}
+        for at in tensors:  # a number that torch had wrapped reaches Python bare
+            if at < len(args) and isinstance(args[at], (int, float, complex)):
+                dtype = torch.result_type(_leaves(args)[0], args[at])
+                self.args[at] = torch.tensor(args[at], dtype=dtype, device="cpu")
         self.outputs = []  # the position of each result that needs copying, and its destination
 
     def _lower(self, value, is_written):
@@ -148,6 +154,7 @@ def _run(op, *args, **kwargs):
     return results
 
 
+@functools.cache
 def _tells_the_host(op, name):
     """Whether a result, or its shape, depends on values."""
     if name == "index":  # torch has already turned masks into indices, with `nonzero`
