@@ -4,7 +4,8 @@
     python examples/train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data notes.txt
 
 This is an ordinary FSDP2 script that takes `fully_shard` from mfsdp_fsdp2. It starts itself under
-torchrun, or runs under yours. It is written for GPUs too (--device cuda), but has not run on one.
+torchrun, or runs under yours. With --device cuda, each rank takes a GPU. That path has run only on
+a simulated one.
 """
 
 import os

@@ -67,10 +67,11 @@ def load_pretrained(options: Options) -> "Pretrained":
 
 def check_devices(options: Options) -> None:
     needed = int(os.environ.get("LOCAL_WORLD_SIZE", options.ranks))
-    if options.device == "cuda" and torch.cuda.device_count() < needed:
+    found = torch.get_device_module(options.device).device_count()
+    if options.device != "cpu" and found < needed:
         raise InputError(
-            f"Each of the {needed} ranks needs a GPU, but torch sees {torch.cuda.device_count()}. "
-            "Lower --ranks, or use --device cpu."
+            f"Each of the {needed} ranks needs a GPU, but torch sees {found} of type "
+            f"{options.device}. Lower --ranks, or use --device cpu."
         )
 
 

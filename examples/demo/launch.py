@@ -25,13 +25,13 @@ def torchrun(script: str, arguments: list[str], ranks: int) -> None:
 @contextmanager
 def process_group(device_type: str) -> Iterator[torch.device]:
     """Join the ranks that torchrun started, and yield this rank's device."""
-    if device_type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device)
-    else:
+    if device_type == "cpu":
         device = torch.device("cpu")
         dist.init_process_group("gloo")
+    else:
+        device = torch.device(device_type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device.index)
+        dist.init_process_group(dist.get_default_backend_for_device(device), device_id=device)
     try:
         yield device
     except KeyboardInterrupt:

@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+import torch
+
 Options = argparse.Namespace
 
 # Each pair is for training the built-in model, then for fine-tuning a --model.
@@ -89,11 +91,17 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--quantize", choices=["mxfp8", "fp8"], help="gather the blocks' matrices in this format"
     )
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
+    parser.add_argument("--device", choices=device_types(), default="cpu", help="(default: cpu)")
     parser.add_argument(
         "--unsharded", action="store_true", help="train in one process without mfsdp, to compare"
     )
     return parser
+
+
+def device_types() -> list[str]:
+    """CUDA is always offered, so that asking for it without a GPU gets a helpful error."""
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cuda")
+    return sorted({"cpu", "cuda", accelerator.type})
 
 
 def positive_integer(text: str) -> int:

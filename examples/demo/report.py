@@ -27,13 +27,18 @@ def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def describe(device: torch.device) -> str:
+    name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{device.type} ({name(device)})" if name else device.type
+
+
 def show_plan(job: Job, model: nn.Module, device: torch.device) -> None:
     options = job.options
     how = "unsharded"
     if not options.unsharded:
         how = f"sharded over {options.ranks} ranks, backend {mfsdp_fsdp2.summary(model).backend}"
     size = f"{count_parameters(model):,} parameters"
-    say(f"Training {job.family.name} ({size}) on {device.type}, {how}")
+    say(f"Training {job.family.name} ({size}) on {describe(device)}, {how}")
     if job.steps_done == options.steps:
         say(f"{options.checkpoint} is already at step {job.steps_done}. Raise --steps to go on.")
     elif job.steps_done:
@@ -56,8 +61,9 @@ def show_step(job: Job, step: int, loss: float, seconds: float) -> None:
 
 
 def show_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        peak, kind = torch.cuda.max_memory_allocated(device), "allocated on the GPU"
+    if device.type != "cpu":
+        peak = torch.get_device_module(device).max_memory_allocated(device)
+        kind = f"allocated on {device.type}"
     else:
         unit = 1 if sys.platform == "darwin" else 1024
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
