@@ -48,7 +48,9 @@ class Pretrained:
             transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype="auto")
 
     def build_model(self) -> nn.Module:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+        # Hub kernels would be chosen for the CPU now, and for the device at the next eval().
+        options = {"dtype": torch.float32, "use_kernels": False}
+        return transformers.AutoModelForCausalLM.from_pretrained(self.name, **options)
 
     def logits(self, model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
         return model(input_ids=tokens, use_cache=False).logits
