@@ -1,7 +1,8 @@
 """The stand-ins' suites on real GPUs: `./nox -s nvidia`, `./nox -s amd`, or plain pytest.
 
 One GPU is enough for all but MORI's own gathers. Without one they are skipped, unless
-MFSDP_TEST_GPU names the vendor.
+MFSDP_TEST_GPU names the vendor. If it says "simulated", the `torch` backend's tests are rehearsed
+on the simulated GPU.
 """
 
 import functools
@@ -19,6 +20,10 @@ from vendor_suite import Trainer, check_registered_collectives, shard_stock, two
 SECONDS = 280  # MORI compiles its kernels on first use.
 BACKENDS = {"nvidia": ("torch", "nccl"), "amd": ("torch", "rccl_sdma", "mori")}
 MOST_RANKS = 4
+SIMULATED = os.environ.get("MFSDP_TEST_GPU") == "simulated"
+DEVICE, TRANSPORT = ("sim", "simcl") if SIMULATED else ("cuda", "nccl")
+if SIMULATED:
+    BACKENDS = {"nvidia": ("torch",)}
 
 
 def cases(*combinations):
@@ -32,7 +37,7 @@ every_backend = pytest.mark.parametrize(
 
 def count_gpus(vendor, least=1):
     build = torch.version.hip if vendor == "amd" else torch.version.cuda
-    count = torch.cuda.device_count() if build else 0
+    count = torch.get_device_module(DEVICE).device_count() if build or SIMULATED else 0
     if not count and os.environ.get("MFSDP_TEST_GPU") == vendor:
         pytest.fail(f"torch {torch.__version__} finds no {vendor.upper()} GPU.")
     if count < least:
@@ -49,19 +54,20 @@ def run(world_size, body, *arguments):
 def on_a_gpu(body, *arguments):
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("MORI_SOCKET_IFNAME", "lo")
-    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    gpu = torch.get_device_module(DEVICE)
+    gpu.set_device(dist.get_rank() % gpu.device_count())
     body(*arguments)
-    torch.cuda.synchronize()
+    gpu.synchronize()
 
 
 @functools.cache
 def nccl_group():
-    return dist.new_group(backend="nccl")
+    return dist.new_group(backend=TRANSPORT)
 
 
 def keep_the_contract(name):
-    check_contract(name, group=nccl_group(), device="cuda")
-    check_registered_collectives(name, nccl_group(), "cuda")
+    check_contract(name, group=nccl_group(), device=DEVICE)
+    check_registered_collectives(name, nccl_group(), DEVICE)
 
 
 def train(name, mesh):
@@ -73,24 +79,24 @@ def train(name, mesh):
 
 
 def train_on_nccl(name):
-    train(name, DeviceMesh.from_group(nccl_group(), "cuda"))
+    train(name, DeviceMesh.from_group(nccl_group(), DEVICE))
 
 
 def train_stock(name):
-    Trainer(name, DeviceMesh.from_group(nccl_group(), "cuda"), shard=shard_stock).train(3)
+    Trainer(name, DeviceMesh.from_group(nccl_group(), DEVICE), shard=shard_stock).train(3)
 
 
 def train_on_gloo():
-    train("torch", DeviceMesh.from_group(dist.group.WORLD, "cuda"))
+    train("torch", DeviceMesh.from_group(dist.group.WORLD, DEVICE))
 
 
 def train_with_replicas(name):
     grid = torch.arange(4).view(2, 2)
     groups = [
-        dist.new_subgroups_by_enumeration(rows.tolist(), backend="nccl")[0]
+        dist.new_subgroups_by_enumeration(rows.tolist(), backend=TRANSPORT)[0]
         for rows in (grid.T, grid)
     ]
-    train(name, DeviceMesh.from_group(groups, "cuda", grid, mesh_dim_names=("replicate", "shard")))
+    train(name, DeviceMesh.from_group(groups, DEVICE, grid, mesh_dim_names=("replicate", "shard")))
 
 
 @every_backend
