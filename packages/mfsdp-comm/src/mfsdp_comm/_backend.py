@@ -119,6 +119,20 @@ class Backend(ABC):
             self._register()
             self.registered = True
 
+    def lend_memory(self, borrower: "Backend") -> None:  # noqa: B027
+        """Announce that a backend on another group will run collectives on this one's memory.
+
+        Collective on the borrower's group. A backend may then register its memory there too.
+        """
+
+    def registration_kind(self, group: dist.ProcessGroup | None = None) -> str:
+        """How the memory is registered for collectives on `group`, by default this backend's.
+
+        "symmetric", "ordinary" or "none", or "unknown" where the backend cannot tell.
+        """
+        ours = group is None or group is self.group
+        return "unknown" if self.registered and ours else "none"
+
     def step_finished(self) -> None:  # noqa: B027
         """Called on every rank after each backward, when a step's memory has been allocated."""
 

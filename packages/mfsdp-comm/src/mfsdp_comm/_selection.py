@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mfsdp_comm import _registry
 from mfsdp_comm._backend import Backend
-from mfsdp_comm._errors import PeerLeftError, SelectionError, list_by_rank
+from mfsdp_comm._errors import CommunicationError, PeerLeftError, SelectionError, list_by_rank
 from mfsdp_comm._lobby import meet
 from mfsdp_comm._torch_compat import is_destroyed, is_fake, transports
 
@@ -175,7 +175,7 @@ def _vote(request: _Request, error: Exception | None) -> None:
     """Raise on every rank if any of them has an `error`."""
     problem = None
     if error is not None:
-        problem = str(error) if isinstance(error, SelectionError) else repr(error)
+        problem = str(error) if isinstance(error, CommunicationError) else repr(error)
     problems = _by_global_rank(request.group, meet(request.group, problem, "opening a backend"))
     if problems:
         raise SelectionError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -24,16 +25,28 @@ class Summary:
     buffer_bytes: int
     #: How long computation has stood still for communication, over all steps so far.
     wait_seconds: float
+    #: The kind that took effect on the shard axis: "symmetric", "ordinary" or "none", or "unknown"
+    #: where the backend cannot tell. Meshes that differ are listed with commas, as in `backend`.
+    registration: str = "none"
+    #: The same for the traffic between replicas.
+    replica_registration: str = "none"
 
     def __str__(self) -> str:
         mib = 2**20
         return (
             f"{self.parameters:,} parameters in {self.units} units, {self.padding:.2%} padding, "
-            f"backend {self.backend}{' (registered)' if self.registered else ''}; per rank: "
+            f"backend {self.backend}{self._registration_note()}; per rank: "
             f"weights {self.weight_bytes / mib:.1f} MiB, gradients "
             f"{self.gradient_bytes / mib:.1f} MiB, buffers {self.buffer_bytes / mib:.1f} MiB; "
             f"waited {self.wait_seconds:.3f} s for communication"
         )
+
+    def _registration_note(self) -> str:
+        if self.registration in ("none", "unknown"):
+            return " (registered)" if self.registered else ""
+        if self.replica_registration == "none":
+            return f" (registered: {self.registration})"
+        return f" (registered: {self.registration}; between replicas: {self.replica_registration})"
 
 
 def summary(model: nn.Module) -> Summary:
@@ -43,13 +56,19 @@ def summary(model: nn.Module) -> Summary:
         raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")
     groups = [group for unit in units for group in unit.groups]
     backends = list(dict.fromkeys(axis for unit in units for axis in unit.mesh.axes[:1]))
+    kinds = [backend.registration_kind() for backend in backends]
+    replica_kinds = [
+        unit.mesh.backend.registration_kind(axis.group)
+        for unit in units
+        for axis in unit.mesh.axes[1:]
+    ]
     roots = set(map(root_of, units))
     pools = {pool for root in roots for pool in root.pools.values()}
     held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
     sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
     return Summary(
-        backend=", ".join(dict.fromkeys(backend.name for backend in backends)) or "none",
-        registered=bool(backends) and all(backend.registered for backend in backends),
+        backend=_listed(backend.name for backend in backends),
+        registered=bool(kinds) and "none" not in kinds,
         units=len(units),
         parameters=sum(each.sharded.numel() for group in groups for each in group.parameters),
         padding=sent / held - 1 if held else 0.0,
@@ -58,4 +77,10 @@ def summary(model: nn.Module) -> Summary:
         buffer_bytes=sum(pool.nbytes for pool in pools)
         + sum(group.cached_nbytes for group in groups),
         wait_seconds=sum(root.waits.seconds() for root in roots),
+        registration=_listed(kinds),
+        replica_registration=_listed(replica_kinds),
     )
+
+
+def _listed(words: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(words)) or "none"

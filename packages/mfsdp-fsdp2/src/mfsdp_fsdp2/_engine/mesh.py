@@ -179,7 +179,9 @@ def _process_group(mesh: DeviceMesh, dims: tuple[int, ...]) -> dist.ProcessGroup
 
 def _side_backend(main: Backend, group: dist.ProcessGroup) -> Backend:
     """The chosen backend serves the shard axis. Other groups may span hosts that it cannot."""
-    return shared_backend("torch" if main.name == "torch" else "auto", group, device=main.device)
+    side = shared_backend("torch" if main.name == "torch" else "auto", group, device=main.device)
+    main.lend_memory(side)  # Its collectives run in place, in the main backend's slots.
+    return side
 
 
 @functools.cache
