@@ -39,16 +39,12 @@ class Trainer:
     """Compares every loss, gradient and weight with those of an unsharded model."""
 
     def __init__(self, backend, mesh, build=unequal_net, **options):
-        self._device = mesh.device_type
-        self.twins = Twins(lambda: build().to(self._device), mesh=mesh, backend=backend, **options)
+        self.twins = Twins(build, device=mesh.device_type, mesh=mesh, backend=backend, **options)
         self.model = self.twins.model
 
     def train(self, steps=3):
-        self.twins.train(steps, self._loss)
+        self.twins.train(steps)
         return self
-
-    def _loss(self, model, x, rank):
-        return model(x.to(self._device)).float().square().mean()
 
 
 def random_bytes(rank, nbytes):

@@ -26,5 +26,10 @@ def test_nothing_is_set_once_it_is_too_late():
 
 
 def test_policies_that_use_copy_engines():
-    policies = ["0", "1", "2", "3", "-2147483648", "EFFICIENCY", "ZERO", "efficiency|zero"]
-    assert list(filter(_uses_copy_engines, policies)) == ["2", "3", "ZERO", "efficiency|zero"]
+    numbers = ["0", "1", "2", "3", "6", "-2147483648"]
+    policies = [*numbers, "EFFICIENCY", "ZERO", "efficiency|zero", "NONZERO", "1|ZERO"]
+    old, new = (
+        [policy for policy in policies if _uses_copy_engines(policy, version)]
+        for version in ((2, 28, 9), (2, 29, 7))
+    )
+    assert (old, new) == (["2"], ["2", "ZERO", "efficiency|zero"])

@@ -54,5 +54,5 @@ def report() -> dict[str, str]:
     names = ("NCCL_CTA_POLICY", "NCCL_CUMEM_ENABLE", "NCCL_LOCAL_REGISTER", "NCCL_NVLS_ENABLE")
     return {
         name: os.environ.get(name, "unset")
-        for name in (*names, "NCCL_WIN_ENABLE", REGISTER_HOOK, _REGISTER)
+        for name in (*names, "NCCL_PXN_DISABLE", "NCCL_WIN_ENABLE", REGISTER_HOOK, _REGISTER)
     }

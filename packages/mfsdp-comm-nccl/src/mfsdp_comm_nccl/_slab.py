@@ -1,12 +1,20 @@
 """One segment of symmetric memory, handed out at offsets that are equal on every rank."""
 
+import contextlib
+import ctypes
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from mfsdp_comm_nccl import _torch_compat as compat
 
 _ALIGNMENT = 256  # NCCL's vectorized kernels need 16 bytes, and Blackwell's all-gather 256.
+
+# Freeing a pool calls the communicators that it is registered with, and aborts the process if one
+# has been destroyed. So neither the garbage collector nor the interpreter's exit may free a slab.
+_held: set["Slab"] = set()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_held))
 
 
 def aligned(nbytes: int) -> int:
@@ -17,21 +25,27 @@ class Slab:
     """Each slab has a memory pool to itself.
 
     In a shared pool, addresses would decide which free block is reused and in which order segments
-    are registered, and addresses differ between ranks. The slab holds its memory until it is
-    dropped, which ranks do together.
+    are registered, and addresses differ between ranks. The slab holds its memory until
+    `release`, which ranks call together. Without an allocator it is ordinary memory in no pool.
     """
 
-    def __init__(self, allocator: Any, nbytes: int, device: torch.device) -> None:
+    def __init__(self, allocator: Any | None, nbytes: int, device: torch.device) -> None:
         self.nbytes = max(nbytes, _ALIGNMENT)
-        self.registered = False
+        self.groups: list[dist.ProcessGroup] = []  # Those that it is registered with.
         self._used = 0
         with compat.cuda.device(device):
-            pool = compat.cuda.MemPool(allocator, no_split=True)
-            with compat.cuda.use_mem_pool(pool):
-                memory = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+            pool = None if allocator is None else compat.cuda.MemPool(allocator, no_split=True)
+            with contextlib.nullcontext() if pool is None else compat.cuda.use_mem_pool(pool):
+                # Not `torch.empty`, whose fill in deterministic mode would meet RCCL's stale error.
+                storage = torch.UntypedStorage(self.nbytes, device=device)
         # Attributes die in this order: the pool can give back only memory that is free.
-        self._storage = memory.untyped_storage()
+        self._storage = storage
         self.pool = pool
+        _held.add(self)
+
+    def release(self) -> None:
+        """Let the memory go with its last user."""
+        _held.discard(self)
 
     @property
     def room(self) -> int:

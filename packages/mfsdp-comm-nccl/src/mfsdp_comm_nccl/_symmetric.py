@@ -1,5 +1,6 @@
 """What `nccl` and `rccl_sdma` share: slabs, their registration, and the rule of equal offsets."""
 
+import socket
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -14,9 +15,6 @@ from mfsdp_comm_nccl._environment import Variable
 from mfsdp_comm_nccl._slab import Slab, aligned
 
 _ORDINARY = "in ordinary memory"
-
-# After a fault, kernels that will never finish may still use these, so they last until exit.
-_abandoned: list[Slab] = []
 
 
 class SymmetricBackend(TorchBackend):
@@ -39,6 +37,8 @@ class SymmetricBackend(TorchBackend):
         self._slabs: list[Slab] = []  # In the order of their making, which all ranks share.
         self._reserved = 0  # Bytes that were announced and are not yet allocated.
         self._aborted = False
+        # How `register` registers the memory with each group. Opening decides it for our own.
+        self._kinds: dict[dist.ProcessGroup, str] = {}
         _environment.provide(self._variables(), nccl_has_started=compat.nccl_has_started())
 
     @classmethod
@@ -74,6 +74,10 @@ class SymmetricBackend(TorchBackend):
             facts["peer access between all GPUs"] = "yes" if linked else "no"
         return facts
 
+    def registration_kind(self, group: dist.ProcessGroup | None = None) -> str:
+        group = self.group if group is None else group
+        return self._kinds.get(group, "none") if self.registered else "none"
+
     def step_finished(self) -> None:
         if self._mode == "auto":
             self.register()
@@ -85,8 +89,14 @@ class SymmetricBackend(TorchBackend):
     def _open(self) -> None:
         super()._open()
         self.exchange(b"", tag=f"opening {self.name} with {self._mode} registration")
-        # Registration needs the communicator, which the first collective creates.
-        dist.all_reduce(torch.zeros(1, device=self.device), group=self.group)
+        self._connect(self.group)
+
+    def _connect(self, group: dist.ProcessGroup) -> None:
+        """Registration needs the group's communicator, which the first collective creates."""
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+
+    def _count_nodes(self) -> int:
+        return len(set(self.exchange(socket.gethostname().encode(), tag="host names")))
 
     def _reserve(self, sizes_in_bytes: tuple[int, ...]) -> None:
         total = sum(map(aligned, sizes_in_bytes))
@@ -103,29 +113,47 @@ class SymmetricBackend(TorchBackend):
         return self._slabs[-1].take(nbytes)
 
     def _grow(self, nbytes: int) -> None:
-        self._slabs.append(Slab(self._allocator(), nbytes, self.device))
+        self._slabs.append(self._new_slab(nbytes))
         if self.registered:
             self._register()
         else:
             # A rank that ran out of memory stops its peers here.
             self.exchange(b"", tag=f"growth by {nbytes} bytes")
 
+    def _new_slab(self, nbytes: int) -> Slab:
+        # Torch empties its cache when its own allocation fails, but not when the library's does.
+        compat.cuda.empty_cache()
+        try:
+            return Slab(self._allocator(), nbytes, self.device)
+        except RuntimeError as error:
+            free, _ = compat.cuda.mem_get_info(self.device)
+            if free >= nbytes:
+                raise
+            raise torch.OutOfMemoryError(
+                f"{self.device} is out of memory: the {self.name} backend needs {nbytes:,} bytes "
+                f"in one piece, and {free:,} are free. Shard the model in smaller units."
+            ) from error
+
     def _register(self) -> None:
         # No rank enters the library's blocking call unless all are about to.
         self.exchange(b"", tag="registration")
+        compat.cuda.synchronize(self.device)
+        for group in self._kinds:
+            self._register_with(group)
+        self.exchange(b"", tag="end of registration")
+
+    def _register_with(self, group: dist.ProcessGroup) -> None:
         try:
-            compat.cuda.synchronize(self.device)
             for slab in self._slabs:
-                if not slab.registered:
-                    self._register_slab(slab)
-                    slab.registered = True
+                if group not in slab.groups and not compat.is_destroyed(group):
+                    self._register_slab(slab, group)
+                    slab.groups.append(group)
         except Exception as error:
             failure = CommunicationError(
                 f"{self._library} could not register the {self.name} backend's memory: {error}. "
                 "Run with NCCL_DEBUG=WARN for the cause, or use the 'torch' backend."
             )
             raise self._fail(failure) from error
-        self.exchange(b"", tag="end of registration")
 
     def _release(self, chosen: list[bool]) -> None:
         if any(chosen):
@@ -134,8 +162,8 @@ class SymmetricBackend(TorchBackend):
         for slab, goes in zip(self._slabs, chosen, strict=True):
             if not goes:
                 kept.append(slab)
-            elif slab.registered:
-                self._deregister_slab(slab)
+            elif not any(map(compat.is_destroyed, slab.groups)):  # Otherwise it lasts until exit.
+                self._release_slab(slab)
         self._slabs = kept
 
     def _all_gather(self, output: torch.Tensor, shard: torch.Tensor, op: Operation) -> Handle:
@@ -172,9 +200,8 @@ class SymmetricBackend(TorchBackend):
 
     def _close(self) -> None:
         super()._close()
-        if self._aborted:
-            _abandoned.extend(self._slabs)
-        elif not compat.is_destroyed(self.group):  # Otherwise its windows are gone already.
+        # After a fault, kernels that will never finish may still use the slabs, so they are kept.
+        if not self._aborted and not compat.is_destroyed(self.group):
             self._release([True] * len(self._slabs))
         self._slabs = []
 
@@ -183,16 +210,16 @@ class SymmetricBackend(TorchBackend):
         """What to set in the environment, unless the user has."""
 
     @abstractmethod
-    def _allocator(self) -> Any:
-        """The library's allocator, for a MemPool."""
+    def _allocator(self) -> Any | None:
+        """The library's allocator, for a MemPool; None for ordinary memory."""
 
     @abstractmethod
-    def _register_slab(self, slab: Slab) -> None:
-        """Make the slab a symmetric window. Collective, and blocks."""
+    def _register_slab(self, slab: Slab, group: dist.ProcessGroup) -> None:
+        """On our own group this may be collective, and block. On others it is local."""
 
     @abstractmethod
-    def _deregister_slab(self, slab: Slab) -> None:
-        """Undo the registration. Local."""
+    def _release_slab(self, slab: Slab) -> None:
+        """Undo the registrations and give the memory up. Local."""
 
 
 def dotted(version: tuple[int, ...] | None) -> str:

@@ -1,14 +1,32 @@
 """Every private PyTorch name that this package relies on, and all that needs a GPU build."""
 
+import ctypes
 import importlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.torch_support import require_names
 from torch.distributed import distributed_c10d as c10d
+
+require_names(
+    "mfsdp-comm-nccl",
+    """
+    torch._C._storage_Use_Count
+    torch.UntypedStorage._cdata
+    torch.distributed.ProcessGroup._get_backend
+    torch.distributed._symmetric_memory.rendezvous
+    torch.distributed.distributed_c10d._world.pg_map
+    """,
+)
+if dist.is_nccl_available():
+    require_names("mfsdp-comm-nccl", "torch.distributed.ProcessGroupNCCL._comm_ptr")
 
 DEVICE_TYPE = "cuda"
 cuda: Any = torch.cuda
+
+# Torch 2.16 has two implementations, each with a name of its own as well.
+_TRANSPORTS = ("nccl", "nccl2", "nccl-legacy")
 
 
 def gpu_vendor() -> str | None:
@@ -33,15 +51,28 @@ def nccl_version() -> tuple[int, ...] | None:
 
 def nccl_of(group: dist.ProcessGroup) -> Any | None:
     """The ProcessGroupNCCL that carries the group's GPU tensors, if one does."""
-    if "cuda:nccl" not in dist.get_backend_config(group).split(","):
+    pairs = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if pairs.get(DEVICE_TYPE) not in _TRANSPORTS:
         return None
-    return group._get_backend(torch.device("cuda"))
+    return group._get_backend(torch.device(DEVICE_TYPE))
+
+
+def communicator_address(nccl: Any) -> int:
+    """The `ncclComm_t` of a ProcessGroupNCCL on the current device."""
+    return int(nccl._comm_ptr())
 
 
 def nccl_has_started() -> bool:
     """Whether any communicator exists. NCCL reads each variable once for the whole process."""
     carriers = map(nccl_of, list(c10d._world.pg_map))
-    return any(nccl is not None and nccl._is_initialized() for nccl in carriers)
+    return any(nccl is not None and _has_communicator(nccl) for nccl in carriers)
+
+
+def _has_communicator(nccl: Any) -> bool:
+    if hasattr(nccl, "_is_initialized"):
+        return bool(nccl._is_initialized())
+    # Torch 2.16's class lacks that, and connects as it is made unless its options say otherwise.
+    return not getattr(nccl.options, "lazy_init", False) or communicator_address(nccl) != 0
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:
@@ -51,6 +82,11 @@ def is_destroyed(group: dist.ProcessGroup) -> bool:
 def has_other_owners(storage: torch.UntypedStorage) -> bool:
     """Whether any tensor still uses `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+def linked_libraries() -> Any:
+    """Finds a C function in the libraries that this torch has loaded, and in no other copy."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def symmetric_memory() -> Any:
