@@ -34,7 +34,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def simulated(session: nox.Session) -> None:
     """Test the device path on the simulated GPU. Needs a C++ compiler."""
-    prepare(session, "pytest", "pytest-timeout", "ninja", "setuptools")
+    prepare(session, "pytest", "pytest-timeout", "transformers", "peft")
     session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
     session.run(BIN / "pytest", *(session.posargs or ["tests/device"]))
