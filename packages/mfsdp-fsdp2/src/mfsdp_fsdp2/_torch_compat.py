@@ -448,6 +448,11 @@ def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate([outer, inner])
 
 
+def update_unpickled_mesh(mesh: DeviceMesh) -> None:
+    """Torch 2.15 added an attribute that older files lack, and cannot compare meshes without it."""
+    vars(mesh).setdefault("_preserve_rank_order", False)
+
+
 def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
     return mesh[names]._flatten("_".join(names))
 

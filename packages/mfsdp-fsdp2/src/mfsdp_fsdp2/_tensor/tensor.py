@@ -247,6 +247,7 @@ def restore(
     is_parameter: bool,
 ) -> torch.Tensor:
     """Files written by `torch.save` name this function: its path and arguments must stay."""
+    compat.update_unpickled_mesh(mesh)
     sharding = Sharding(mesh, torch.Size(shape), tuple(Cut(*cut) for cut in cuts))
     tensor = ShardedDTensor(local, sharding).requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
