@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import socket
 import tempfile
 import textwrap
 from typing import NamedTuple
@@ -44,6 +45,20 @@ PLUG_INS = """
         def _register(self):
             os._exit(7)
 
+    class Picky(TorchBackend):
+        name, interface_version = "picky", 1
+        preflight_shard_bytes = 17 << 20
+
+        def _open(self):
+            super()._open()
+            if self.global_ranks == (1, 3):
+                raise ValueError("not on odd ranks")
+
+        def _all_gather(self, output, shard, op):
+            if shard.nbytes >= self.preflight_shard_bytes:
+                raise RuntimeError("the large path is broken")
+            return super()._all_gather(output, shard, op)
+
     class Absent(TorchBackend):
         name, interface_version = "absent", 1
 
@@ -60,7 +75,7 @@ def plug_ins(tmp_path, monkeypatch):
     metadata = tmp_path / "faulty-1.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Name: faulty\nVersion: 1\n")
-    names = ("flips", "hangs", "exits", "absent")
+    names = ("flips", "hangs", "exits", "picky", "absent")
     entries = [f"{name} = faulty_backends:{name.title()}" for name in names]
     (metadata / "entry_points.txt").write_text(
         "\n".join(["[mfsdp.backends]", "broken = exits_on_import:Backend", *entries])
@@ -154,6 +169,34 @@ def test_preflight_names_the_node_the_cause_and_the_cure(plug_ins, arguments, ra
     assert failure["node"].startswith("node 0") and failure["ranks"] == ranks
     assert cause in failure["cause"] and failure["cure"]
     assert outcome.json["facts"].get("flips: firmware") == ("1.2.3" if ranks == [1] else None)
+
+
+def test_preflight_takes_a_backends_path_for_large_shards(plug_ins):
+    (failure,) = command("preflight --json --backend picky").json["failures"]
+    assert "the large path is broken" in failure["cause"]
+
+
+def test_preflight_tries_the_shard_groups_that_it_is_given(plug_ins):
+    line = "preflight --json --size 64K --backend picky --ranks 4 --shard-ranks 2"
+    assert command(line).json["passed"][1:] == [
+        f"collectives within the node, on torch: node 0 ({socket.gethostname()})",
+        "collectives in shard groups, on picky: all nodes",
+    ]
+    (failure,) = command(f"{line} --shard-stride 2").json["failures"]
+    assert failure["ranks"] == [1, 3] and "not on odd ranks" in failure["cause"]
+
+
+@pytest.mark.parametrize(
+    "arguments, status, phrase",
+    [
+        ("--shard-ranks 2 --shard-stride 2", 1, "2 ranks do not divide into groups"),
+        ("--shard-stride 2", 2, "needs --shard-ranks"),
+        ("--shard-ranks 2 --hsdp", 2, "Leave out --hsdp"),
+    ],
+)
+def test_preflight_refuses_impossible_shard_groups(arguments, status, phrase):
+    outcome = command(f"preflight {arguments}")
+    assert outcome.status == status and phrase in outcome.output + outcome.errors
 
 
 def test_preflight_finds_a_wrong_interface_before_using_it():

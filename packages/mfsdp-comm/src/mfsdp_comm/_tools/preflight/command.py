@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import click
 import torch.distributed as dist
@@ -13,7 +13,8 @@ from mfsdp_comm._selection import default_name
 from mfsdp_comm._tools import options
 from mfsdp_comm._tools.job import Job, launch
 from mfsdp_comm._tools.preflight.board import Board
-from mfsdp_comm._tools.preflight.probe import ACROSS, WITHIN, Probe
+from mfsdp_comm._tools.preflight.hints import hints_of
+from mfsdp_comm._tools.preflight.probe import ACROSS, SHARDS, WITHIN, Groups, Probe
 from mfsdp_comm._tools.preflight.report import Problem, Report, format_report
 from mfsdp_comm._tools.preflight.survey import MUST_MATCH, survey
 
@@ -28,7 +29,23 @@ _SILENT = Problem(
 @options.device_option
 @options.ranks_option
 @click.option("--hsdp", is_flag=True, help="Use the backend inside nodes only, and torch between.")
-@click.option("--size", type=options.size, default="32M", help="The largest buffer to try.")
+@click.option(
+    "--shard-ranks",
+    type=click.IntRange(min=1),
+    help="Use the backend only in shard groups of this many ranks, and torch elsewhere.",
+)
+@click.option(
+    "--shard-stride",
+    type=click.IntRange(min=1),
+    show_default="1",
+    help="The distance between a shard group's ranks, such as the tensor-parallel size.",
+)
+@click.option(
+    "--size",
+    type=options.size,
+    show_default="32M, or what the backend's path for large layers needs",
+    help="The largest buffer to try.",
+)
 @click.option(
     "--timeout",
     "seconds",
@@ -42,7 +59,9 @@ def preflight(
     device_type: str,
     ranks: int | None,
     hsdp: bool,
-    size: int,
+    shard_ranks: int | None,
+    shard_stride: int | None,
+    size: int | None,
     seconds: float,
     as_json: bool,
 ) -> None:
@@ -51,15 +70,46 @@ def preflight(
     Compares the nodes, then runs bit-exact collectives within each node and across nodes. Every
     node prints the whole report. Exits with status 1 if any check fails.
     """
-    checks = Preflight(backend or default_name(), hsdp, size, seconds, as_json)
+    if shard_ranks and hsdp:
+        raise click.UsageError("--shard-ranks says where the backend runs. Leave out --hsdp.")
+    if shard_stride and not shard_ranks:
+        raise click.UsageError("--shard-stride needs --shard-ranks.")
+    shards = Shards(shard_ranks, shard_stride or 1) if shard_ranks else None
+    checks = Preflight(backend or default_name(), hsdp, shards, size, seconds, as_json)
     sys.exit(launch(checks.run, ranks, device_type))
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The middle dimension of a mesh of shape (replicas, ranks, stride)."""
+
+    ranks: int
+    stride: int
+
+    def __str__(self) -> str:
+        return f"--shard-ranks {self.ranks} --shard-stride {self.stride}"
+
+    def groups(self, world_size: int) -> Groups:
+        span = self.ranks * self.stride
+        return [
+            list(range(start + offset, start + span, self.stride))
+            for start in range(0, world_size, span)
+            for offset in range(self.stride)
+        ]
+
+    def problems(self, world_size: int) -> list[Problem]:
+        if world_size % (self.ranks * self.stride) == 0:
+            return []
+        cause = f"The job's {world_size} ranks do not divide into groups of {self}."
+        return [Problem(cause, "Start as many ranks as training will have.")]
 
 
 @dataclass(frozen=True)
 class Preflight:
     backend: str
     hsdp: bool
-    nbytes: int
+    shards: Shards | None
+    nbytes: int | None
     seconds: float
     as_json: bool
 
@@ -81,44 +131,64 @@ class Preflight:
     def _check(self, job: Job, board: Board, report: Report) -> None:
         """Each check runs only if the earlier ones passed everywhere."""
         self._compare_nodes(job, board, report)
-        if not report.failures:
-            self._probe(job, board, report, WITHIN, self.backend, report.nodes[job.node])
-        if not report.failures and len(report.nodes) > 1:
-            between = "torch" if self.hsdp else self.backend
-            self._probe(job, board, report, ACROSS, between, list(range(job.world_size)))
+        if report.failures:
+            return
+        for probe in self._probes(job, report.nodes):
+            if not report.failures:
+                _run(probe, job, board, report)
+
+    def _probes(self, job: Job, nodes: dict[str, list[int]]) -> list[Probe]:
+        backend = "torch" if self.shards else self.backend
+        within = Probe(WITHIN, backend, nodes[job.node], self.nbytes, self.seconds)
+        across = replace(within, name=ACROSS, ranks=list(range(job.world_size)))
+        if len(nodes) == 1:
+            probes = [within]
+        elif self.hsdp:
+            # Within a node it ran as a job of its own, and may yet refuse to serve part of one.
+            inside = (backend, list(nodes.values()))
+            probes = [within, replace(across, backend="torch", also_open=inside)]
+        else:
+            probes = [replace(within, unset=hints_of(backend).between_nodes), across]
+        if self.shards:
+            groups = self.shards.groups(job.world_size)
+            probes.append(replace(across, name=SHARDS, backend=self.backend, groups=groups))
+        return probes
 
     def _compare_nodes(self, job: Job, board: Board, report: Report) -> None:
-        facts, problems = survey(job, self.backend)
-        chosen = f"--size {self.nbytes}{' --hsdp' * self.hsdp}"
+        facts, problems = survey(job, self.backend, in_groups=self.shards is not None)
+        problems += self.shards.problems(job.world_size) if self.shards else []
+        given = (self.nbytes and f"--size {self.nbytes}", self.hsdp and "--hsdp", self.shards)
+        chosen = " ".join(map(str, filter(None, given))) or "none"
         facts = {"backend": self.backend, "device": job.device_type, "options": chosen, **facts}
-        notes = board.share("survey", [job.node, facts if job.local_rank == 0 else None, problems])
+        must_match = [f"{self.backend}: {name}" for name in hints_of(self.backend).must_match]
+        note = [job.node, facts if job.local_rank == 0 else None, must_match, problems]
+        notes = board.share("survey", note)
         # Nodes print the same report even if they were asked for different things.
         report.backend, report.device = (notes[0][1][name] for name in ("backend", "device"))
         report.nodes = {}
-        for rank, (node, _, _) in notes.items():
+        for rank, (node, *_) in notes.items():
             report.nodes.setdefault(node, []).append(rank)
         report.compare(
             {
                 node: facts | {"ranks": str(len(report.nodes[node]))}
-                for node, facts, _ in notes.values()
+                for node, facts, *_ in notes.values()
                 if facts is not None
             }
         )
         _record(report, job, _SETUP, {rank: note[-1] for rank, note in notes.items()})
-        _fail_mismatches(report)
+        _fail_mismatches(report, [*MUST_MATCH, *notes[0][2]])
         if not report.failures:
             report.passed.append(_SETUP)
 
-    def _probe(
-        self, job: Job, board: Board, report: Report, name: str, backend: str, ranks: list[int]
-    ) -> None:
-        notes = board.share(name, Probe(name, backend, ranks, self.nbytes, self.seconds).run(job))
-        _record(report, job, f"collectives {name}", {rank: note[1] for rank, note in notes.items()})
-        scopes = {"all nodes": ranks} if name == ACROSS else report.nodes
-        failed = {rank for failure in report.failures for rank in failure.ranks}
-        for scope, members in scopes.items():
-            if failed.isdisjoint(members):
-                report.passed.append(f"collectives {name}, on {notes[members[0]][0]}: {scope}")
+
+def _run(probe: Probe, job: Job, board: Board, report: Report) -> None:
+    check, notes = f"collectives {probe.name}", board.share(probe.name, probe.run(job))
+    _record(report, job, check, {rank: note[1] for rank, note in notes.items()})
+    scopes = report.nodes if probe.name == WITHIN else {"all nodes": probe.ranks}
+    failed = {rank for failure in report.failures for rank in failure.ranks}
+    for scope, members in scopes.items():
+        if failed.isdisjoint(members):
+            report.passed.append(f"{check}, on {notes[members[0]][0]}: {scope}")
 
 
 def _record(report: Report, job: Job, check: str, problems: dict[int, list[list[str]]]) -> None:
@@ -127,13 +197,13 @@ def _record(report: Report, job: Job, check: str, problems: dict[int, list[list[
             report.fail(rank, check, Problem(*problem))
 
 
-def _fail_mismatches(report: Report) -> None:
+def _fail_mismatches(report: Report, names: list[str]) -> None:
     """Blame the nodes that depart from the most common value."""
-    for name in MUST_MATCH:
+    for name in names:
         values = report.differences.get(name, {})
         for usual, _ in Counter(values.values()).most_common(1):
             for node in (node for node, value in values.items() if value != usual):
                 cause = f"Its {name} is {values[node]}, where others have {usual}."
-                cure = "Use the same software, command and variables on every node."
+                cure = "Use the same software, firmware, command and variables on every node."
                 for rank in report.nodes[node]:
                     report.fail(rank, _SETUP, Problem(cause, cure))

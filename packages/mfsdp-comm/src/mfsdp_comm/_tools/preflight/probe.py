@@ -8,18 +8,25 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from multiprocessing.connection import Connection
 
 import torch
+import torch.distributed as dist
 
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._errors import CommunicationError, SelectionError
 from mfsdp_comm._selection import open_backend
 from mfsdp_comm._tools.job import Job, start_process
+from mfsdp_comm._tools.preflight.hints import hints_of
 from mfsdp_comm._tools.preflight.report import Problem
 from mfsdp_comm._tools.trial import KINDS, Trial
 
-WITHIN, ACROSS = "within the node", "across nodes"
+WITHIN, ACROSS, SHARDS = "within the node", "across nodes", "in shard groups"
+
+Groups = list[list[int]]
+
+_USUAL_BYTES = 32 << 20
 
 _CHECK_NETWORK = (
     "Check that GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME on GPUs, name an interface over which "
@@ -36,8 +43,11 @@ class Probe:
     name: str
     backend: str
     ranks: list[int]
-    nbytes: int
+    nbytes: int | None  # None for a size that takes the backend's path for large layers.
     seconds: float
+    groups: Groups | None = None  # If the backend is to run in these parts of `ranks`.
+    also_open: tuple[str, Groups] | None = None  # A backend that must accept these parts.
+    unset: tuple[str, ...] = ()  # Environment variables.
 
     def run(self, job: Job) -> tuple[str | None, list[Problem]]:
         """The name of the backend that ran, and what went wrong on this rank."""
@@ -64,23 +74,40 @@ class Probe:
     def _attempt(self, job: Job) -> tuple[str | None, list[Problem]]:
         # Peers give up before we are killed, and can then say whom they were waiting for.
         patience = self.seconds * 0.8
+        for variable in self.unset:
+            os.environ.pop(variable, None)
         try:
             job.join_group(self.ranks, self.name, patience)
         except Exception as error:
             return None, [Problem(f"The ranks could not connect: {error}", _CHECK_NETWORK)]
         try:
-            backend = open_backend(self.backend, device=job.device)
-            faults = list(_faults(backend, self.nbytes))
+            if self.also_open is not None:
+                name, groups = self.also_open
+                open_backend(name, _own_group(groups, patience), device=job.device).close()
+            group = _own_group(self.groups, patience) if self.groups else None
+            backend = open_backend(self.backend, group, device=job.device)
+            large = hints_of(self.backend).shard_bytes * backend.world_size
+            faults = list(_faults(backend, self.nbytes or max(_USUAL_BYTES, large)))
             backend.exchange(b"", tag="end of preflight")  # No peer still needs this process.
         except SelectionError as error:
-            cure = "If the backend is to serve only inside nodes, as under HSDP, pass --hsdp."
-            spans_nodes = self.name == ACROSS
-            return None, [Problem(str(error), cure if spans_nodes else "Do as the cause says.")]
+            cure = "Do as the cause says."
+            if self.name == ACROSS and self.also_open is None:
+                cure += (
+                    " If the backend is to serve only inside nodes, as under HSDP, pass --hsdp; "
+                    "for other shard groups, pass --shard-ranks."
+                )
+            return None, [Problem(str(error), cure)]
         except CommunicationError as error:
             return None, [Problem(str(error), f"Mend the rank that it names. {_CHECK_NETWORK}")]
         except Exception as error:
             return None, [Problem(repr(error), _TRY_TORCH)]
         return backend.name, [Problem(fault, _TRY_TORCH) for fault in faults[:1]]
+
+
+def _own_group(groups: Groups, seconds: float) -> dist.ProcessGroup:
+    own: dist.ProcessGroup
+    own, _ = dist.new_subgroups_by_enumeration(groups, timeout=timedelta(seconds=seconds))
+    return own
 
 
 def _faults(backend: Backend, nbytes: int) -> Iterator[str]:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,11 +28,11 @@ _NETWORK = Path("/sys/class/net")
 _RDMA = Path("/sys/class/infiniband")
 
 
-def survey(job: Job, backend: str) -> tuple[Facts, list[Problem]]:
+def survey(job: Job, backend: str, *, in_groups: bool) -> tuple[Facts, list[Problem]]:
     backend_facts, problems = _backend(backend, job.device)
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)}
-    facts = {**_versions(), **_devices(), **_interfaces(), **_rdma(), **variables, **backend_facts}
-    return facts, [*_device_problems(job), *_interface_problems(job), *problems]
+    facts = _versions() | _devices(job) | _interfaces() | _rdma() | variables | backend_facts
+    return facts, [*_device_problems(job, in_groups), *_interface_problems(job), *problems]
 
 
 def _versions() -> Facts:
@@ -46,8 +47,12 @@ def _versions() -> Facts:
     return facts
 
 
-def _devices() -> Facts:
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+def _gpus(job: Job) -> Any:
+    return torch.get_device_module("cuda" if job.device_type == "cpu" else job.device_type)
+
+
+def _devices(job: Job) -> Facts:
+    names = [_gpus(job).get_device_name(index) for index in range(_gpus(job).device_count())]
     gpus = ", ".join(f"{names.count(name)} x {name}" for name in sorted(set(names)))
     return {"CPUs": f"{os.cpu_count()} x {platform.machine()}", "GPUs": gpus or "none"}
 
@@ -104,10 +109,12 @@ def _backend(name: str, device: torch.device) -> tuple[Facts, list[Problem]]:
     return facts, [Problem(f"The backend {name!r} cannot run: {reason}", how_to_choose())]
 
 
-def _device_problems(job: Job) -> Iterator[Problem]:
-    count = torch.cuda.device_count()
-    own_gpu = count == 1 and any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
-    if job.device_type == "cuda" and job.local_rank >= count and not own_gpu:
+def _device_problems(job: Job, in_groups: bool) -> Iterator[Problem]:
+    count = _gpus(job).device_count()
+    # A launcher may show each rank only its own GPU, or its shard group's.
+    narrowed = any(name.endswith("_VISIBLE_DEVICES") for name in os.environ)
+    own_gpus = narrowed and (count == 1 or (in_groups and count > 1))
+    if job.device_type != "cpu" and job.local_rank >= count and not own_gpus:
         yield Problem(
             f"There are more ranks than the {count} GPUs that torch {torch.__version__} sees.",
             "Start one rank per GPU. Check the driver, CUDA_VISIBLE_DEVICES and torch's build.",
@@ -126,5 +133,5 @@ def _interface_problems(job: Job) -> Iterator[Problem]:
     wanted = os.environ.get("NCCL_SOCKET_IFNAME", "")
     prefixes = tuple(wanted.lstrip("=").split(","))
     matched = wanted.startswith("^") or any(name.startswith(prefixes) for name in present)
-    if job.device_type == "cuda" and not matched:
+    if job.device_type != "cpu" and not matched:
         yield Problem(f"NCCL_SOCKET_IFNAME={wanted} matches no interface.", cure)
