@@ -5,7 +5,6 @@ import os
 import sys
 from functools import partial
 
-import mori_stand_in
 import pytest
 import torch.distributed as dist
 from mfsdp_comm._cli import main
@@ -17,7 +16,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are 
 STAND_INS = {
     "nccl": partial(nccl_installed, "nccl"),
     "rccl_sdma": partial(nccl_installed, "rccl_sdma"),
-    "mori": mori_stand_in.installed,
 }
 
 

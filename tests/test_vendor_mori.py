@@ -1,330 +1,39 @@
-"""The real `mori` backend on MORI's stand-in."""
+"""What the `mori` backend finds out about its node. tests/device/ has the tests with ranks."""
 
+import ctypes.util
+import hashlib
+import multiprocessing
 import os
+import signal
 import sys
-from datetime import timedelta
+import threading
+import time
+from pathlib import Path
 from unittest import mock
 
-import mori_stand_in
 import pytest
 import torch
-import torch.distributed as dist
-from fsdp_harness import BF16, mesh_2d, on_ranks
-from mfsdp_comm import Backend, CommunicationError, open_backend, shared_backend
-from mfsdp_comm.testing import check_contract, ranks
-from mfsdp_comm_mori import MoriBackend, _drivers, _gatherer, _machine, _torch_compat
-from mfsdp_fsdp2 import fully_shard, summary
-from mori_stand_in import MIB, installed
-from torch.distributed.device_mesh import init_device_mesh
-from vendor_suite import (
-    Trainer,
-    check_registered_collectives,
-    shard_stock,
-    start_gather,
-    two_lane_net,
+from mfsdp_comm import CommunicationError
+from mfsdp_comm_mori import (
+    MoriBackend,
+    _interface,
+    _kernels,
+    _machine,
+    _nic_library,
+    _nics,
+    _torch_compat,
 )
+from mori_node_stand_in import IONIC_SYMBOLS, IPV4, LINK_LOCAL, OLDER_FIRMWARE, Nic
+from mori_stand_in import installed
 
 CPU = torch.device("cpu")
-GIB = 1 << 30
-SETUPS = {
-    "one node": {},
-    "plain": {"ranks_per_node": 1},
-    "compact": {"ranks_per_node": 1, "MFSDP_MORI_WORKSPACE": "compact"},
-    "host proxy": {"ranks_per_node": 1, "MFSDP_MORI_MODE": "host_proxy"},
-    "host proxy on one node": {"MFSDP_MORI_MODE": "host_proxy"},
-}
-every_setup = pytest.mark.parametrize("setup", SETUPS)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="MORI runs only there")
 
 
-def world():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
-
-
-def small_slices():
-    """Sends the shards of a tiny model down the path for large ones."""
-    return mock.patch.object(_drivers, "SLICE_MIN_BYTES", 64)
-
-
-def gather_once(backend, shard_bytes=64):
-    memory = torch.empty(shard_bytes * backend.world_size, dtype=torch.uint8)
-    start_gather(backend, memory, shard_bytes)()
-
-
-@pytest.mark.parametrize("setup", ["one node", "plain", "compact", "host proxy"])
-@on_ranks(2)
-def test_keeps_the_contract(setup):
-    with installed(**SETUPS[setup]) as mori, small_slices():
-        check_contract("mori")
-        check_registered_collectives("mori")
-    assert mori.calls["gather"] > 30
-    assert (mori.calls["init"], len(mori.workspaces)) == (1, 1)
-
-
-@on_ranks(1)
-def test_a_lone_rank_leaves_mori_alone():
+@pytest.fixture
+def node():
     with installed() as mori:
-        check_contract("mori")
-    assert not mori.calls
-
-
-@every_setup
-@pytest.mark.parametrize("wait", ["host", "device"])
-@on_ranks(2)
-def test_training_matches_an_unsharded_run(setup, wait):
-    with installed(**SETUPS[setup], MFSDP_MORI_WAIT=wait) as mori, small_slices():
-        trainer = Trainer("mori", world()).train(1)
-        gathers, host_waits = mori.calls["gather"], mori.gpu.host_waits
-        trainer.train(1).twins.evaluate(torch.inference_mode)
-        assert mori.calls["gather"] >= gathers + 8
-        assert (mori.gpu.host_waits > host_waits) == (wait == "host")
-        assert (summary(trainer.model).backend, summary(trainer.model).registered) == ("mori", True)
-
-
-@on_ranks(4)
-def test_the_host_proxy_trains_two_lanes_in_bf16():
-    with installed(2, MFSDP_MORI_MODE="host_proxy") as mori:
-        Trainer("mori", world(), two_lane_net, mp_policy=BF16).train(2)
-    assert mori.calls["gather"]
-
-
-@pytest.mark.parametrize("setup", ["one node", "compact", "host proxy"])
-@on_ranks(2)
-def test_stock_fsdp2_trains_through_attach(setup):
-    with installed(**SETUPS[setup]) as mori, small_slices():
-        Trainer("mori", world(), shard=shard_stock, mp_policy=BF16).train(2)
-    assert mori.calls["gather"] >= 14
-
-
-@on_ranks(2)
-def test_the_engines_shards_need_no_staging():
-    with installed(), mock.patch.object(_gatherer.Gatherer, "_empty") as staging:
-        Trainer("mori", world(), mp_policy=BF16).train(1)
-    assert not staging.called
-
-
-@pytest.mark.parametrize("ranks_per_node", [1, 2])
-@on_ranks(4)
-def test_serves_the_shard_group_of_an_hsdp_mesh(ranks_per_node):
-    # The launcher's variables describe the job, not the group.
-    with installed(ranks_per_node, WORLD_SIZE="4", LOCAL_WORLD_SIZE="4") as mori:
-        Trainer("mori", mesh_2d()).train(2)
-    assert mori.place == (dist.get_rank() % 2, 2)
-    expected = {1: mori_stand_in.HierAllGather, 2: mori_stand_in.AllgatherSdma}[ranks_per_node]
-    assert [type(each) for each in mori.workspaces] == [expected]
-
-
-@pytest.mark.parametrize("setup, registrations", [("plain", 0), ("compact", 1)])
-@on_ranks(4)
-def test_a_steady_step_registers_nothing(setup, registrations):
-    with installed(**SETUPS[setup] | {"ranks_per_node": 2}) as mori, small_slices():
-        trainer = Trainer("mori", world(), two_lane_net).train(1)
-        assert mori.calls["register"] == registrations
-        real = Backend.all_gather
-        with mock.patch.object(Backend, "all_gather", autospec=True, side_effect=real) as spy:
-            trainer.train(2)
-        assert mori.calls["register"] == registrations
-        assert (mori.calls["direct gather"] > 10) == (setup == "compact")
-
-    # The test has teeth: some unit has two lanes, and handing MORI the slots would miss its cache.
-    outputs = [call.args[1] for call in spy.call_args_list]
-    assert len({output.data_ptr() for output in outputs}) > len(
-        {output.untyped_storage().data_ptr() for output in outputs}
-    )
-    cache = mori_stand_in.OutputCache()
-    misses = [cache.misses(output.data_ptr(), output.nbytes) for output in outputs]
-    assert any(misses[len(misses) // 2 :])
-
-
-@on_ranks(2)
-def test_compact_workspace_serves_shards_on_both_sides_of_the_threshold():
-    with installed(**SETUPS["compact"]) as mori, open_backend("mori") as backend:
-        memory = backend.allocate(18 * MIB, torch.uint8)
-        for shard_bytes in (9 * MIB, 8 * MIB - 16, 8 * MIB - 2):
-            start_gather(backend, memory, shard_bytes)()
-    assert (mori.calls["direct gather"], mori.calls["register"]) == (2, 1)
-
-
-@pytest.mark.parametrize(
-    "setup, buffers, heap",
-    [
-        ("one node", (GIB, 4 * GIB), 7),  # 5 in use, and a quarter more
-        ("plain", (GIB, 4 * GIB), 10),
-        ("compact", (8 * MIB, 2 * GIB), 5),
-        ("host proxy", (None, 4 * GIB), 8),
-    ],
-)
-@on_ranks(4)
-def test_workspace_and_heap_follow_the_largest_reservation(setup, buffers, heap):
-    options = SETUPS[setup] | ({} if setup == "one node" else {"ranks_per_node": 2})
-    with installed(**options) as mori, open_backend("mori") as backend:
-        assert mori.place is None
-        backend.reserve([MIB, 4 * GIB - 20])
-        backend.reserve([MIB])
-        gather_once(backend)
-    assert (mori.workspaces[0].sizes, mori.heap) == (buffers, heap * GIB)
-
-
-@every_setup
-@on_ranks(2)
-def test_a_gather_beyond_the_workspace_runs_in_pieces_and_says_so(setup):
-    with installed(**SETUPS[setup]) as mori, small_slices(), open_backend("mori") as backend:
-        gather_once(backend)
-        with pytest.warns(UserWarning, match="MFSDP_MORI_LARGEST_GATHER=5M"):
-            gather_once(backend, 2 * MIB + 6)
-    assert (mori.calls["gather"], len(mori.workspaces)) == (4, 1)
-
-
-@on_ranks(2)
-def test_the_users_sizes_are_respected():
-    with installed(MFSDP_MORI_LARGEST_GATHER="5M", MORI_SHMEM_HEAP_SIZE="100M") as mori:
-        with open_backend("mori") as backend:
-            gather_once(backend)
-            gather_once(backend, 2 * MIB + 6)
-        assert os.environ["MORI_SHMEM_HEAP_SIZE"] == "100M"
-    assert (mori.calls["gather"], mori.heap) == (2, 100 * MIB)
-
-
-@every_setup
-@on_ranks(2)
-def test_a_gather_is_asynchronous(setup):
-    with installed(**SETUPS[setup]) as mori, open_backend("mori") as backend:
-        backend.register()
-        host_waits = mori.gpu.host_waits
-        output = torch.zeros(8)
-        handle = backend.all_gather(output, torch.ones(4))
-        assert output.isnan().all() and mori.gpu.host_waits == host_waits
-        handle.wait()
-        assert output.tolist() == [1] * 8 and mori.gpu.host_waits == host_waits + 1
-
-
-@on_ranks(4)
-def test_a_second_group_is_refused_when_it_is_sharded():
-    with installed() as mori:
-        fully_shard(torch.nn.Linear(4, 4), mesh=mesh_2d()["shard"], backend="mori")
-        with pytest.raises(CommunicationError, match=r"one group in a process.*backend='torch'"):
-            fully_shard(torch.nn.Linear(4, 4), mesh=world(), backend="mori")
-        assert mori.place is None
-
-
-@on_ranks(4)
-def test_a_group_holds_the_process_only_once_mori_has_started():
-    with installed():
-        open_backend("mori").close()
-        with open_backend("mori", mesh_2d().get_group("shard")) as backend:
-            gather_once(backend)
-        with pytest.raises(CommunicationError, match="one group in a process"):
-            open_backend("mori")
-        os.environ["MFSDP_MORI_LARGEST_GATHER"] = "1G"
-        with pytest.raises(CommunicationError, match="cannot change"):
-            open_backend("mori", mesh_2d().get_group("shard"))
-
-
-@pytest.mark.parametrize(
-    "fault, message",
-    [
-        ({"init_status": -1}, r"rank 1 on node1: shmem_init_attr returned -1.*MORI_SOCKET_IFNAME"),
-        ({"free_bytes": GIB}, r"rank 1 on node1: MORI's heap needs 2048 MiB.*1024 MiB free"),
-    ],
-)
-@on_ranks(2)
-def test_a_failure_to_start_on_one_rank_raises_on_all(fault, message):
-    with installed(1) as mori:
-        if dist.get_rank() == 1:
-            vars(mori.gpu if "free_bytes" in fault else mori).update(fault)
-        with pytest.raises(CommunicationError, match=message):
-            Trainer("mori", world()).train(1)
-        assert not mori.workspaces
-        if "init_status" in fault:
-            with pytest.raises(CommunicationError, match="Restart the job"):
-                shared_backend("mori")
-
-
-@on_ranks(2)
-def test_a_heap_too_small_for_the_model_is_refused():
-    with installed(MORI_SHMEM_HEAP_SIZE="1G") as mori, open_backend("mori") as backend:
-        backend.reserve([2 * GIB])
-        with pytest.raises(CommunicationError, match=r"MORI_SHMEM_HEAP_SIZE is 1024 MiB.* to 4G"):
-            gather_once(backend)
-    assert not mori.calls
-
-
-@on_ranks(2)
-def test_mori_started_by_other_code_is_refused():
-    with installed() as mori, open_backend("mori") as backend:
-        mori.place = (dist.get_rank(), 16)
-        with pytest.raises(CommunicationError, match="other code has started MORI"):
-            gather_once(backend)
-
-
-@pytest.mark.parametrize(
-    "environment, message",
-    [
-        ({"MORI_ENABLE_SDMA": "0"}, "MORI_ENABLE_SDMA is off"),
-        ({"MORI_HIER_FUSE_LOCAL": "1"}, "stale weights"),
-        ({"MORI_HIER_FUSE_REMOTE": "off"}, "stale weights"),  # To MORI, that is on.
-        ({"MORI_HIER_CUDA_GRAPH": "1"}, "extra gathers"),
-        ({"MORI_SHMEM_HEAP_SIZE": "1.5G"}, "512M or 6G"),
-        ({"MFSDP_MORI_MODE": "proxy"}, "'device' or 'host_proxy'"),
-        ({"MFSDP_MORI_WAIT": "1"}, "'host' or 'device'"),
-        ({"MFSDP_MORI_MODE": "host_proxy", "MFSDP_MORI_WORKSPACE": "compact"}, "no compact"),
-        ({"MFSDP_MORI_MODE": "host_proxy"}, r"(?s)disagree.*mode=host_proxy"),
-    ],
-)
-@on_ranks(2)
-def test_a_bad_setting_on_one_rank_is_refused_on_all(environment, message):
-    ours = environment if dist.get_rank() else {}
-    with installed(**ours), pytest.raises(CommunicationError, match=message):
-        open_backend("mori")
-
-
-@on_ranks(4)
-def test_layouts_that_mori_cannot_serve_are_refused():
-    with installed(3), pytest.raises(CommunicationError, match="3 on node0, then 1 on node1"):
-        open_backend("mori")
-    with installed() as mori, pytest.raises(CommunicationError, match="consecutive"):
-        mori.node = dist.get_rank() % 2
-        open_backend("mori")
-    with installed(MFSDP_MORI_WORKSPACE="compact"), pytest.raises(ValueError, match="single node"):
-        open_backend("mori")
-    with installed(1, MFSDP_MORI_MODE="host_proxy"):
-        with pytest.raises(CommunicationError, match="4 of 4 ranks, on 4 node"):
-            open_backend("mori")
-        with pytest.raises(CommunicationError, match="2 of 4 ranks, on 2 node"):
-            open_backend("mori", mesh_2d().get_group("shard"))
-
-
-def hang_in_a_gather(fault):
-    group = dist.new_group()
-    with installed() as mori:
-        backend = open_backend("mori", group)
-        finish = start_gather(backend, torch.empty(64, dtype=torch.uint8), 32)
-        backend.exchange(b"")
-        mori.gpu.hangs = True
-        if fault == "stall":
-            group.set_timeout(timedelta(seconds=0.3))
-        if dist.get_rank() == 0:
-            finish()
-        elif fault == "exit":
-            os._exit(1)
-        elif fault == "abort":
-            backend.abort("the loss is NaN")
-
-
-@pytest.mark.parametrize(
-    "fault, message",
-    [("exit", "Lost rank 1"), ("abort", "the loss is NaN"), ("stall", "Waited 0.3 s")],
-)
-def test_the_host_wait_notices_a_failed_peer(fault, message):
-    error, _ = ranks(2).run_each(hang_in_a_gather, fault)
-    assert isinstance(error, CommunicationError) and message in str(error)
-
-
-@on_ranks(2)
-def test_a_group_without_rccl_is_refused():
-    real = _torch_compat.uses_rccl
-    with installed(), mock.patch.object(_torch_compat, "uses_rccl", real):  # noqa: SIM117
-        with pytest.raises(CommunicationError, match="does not use RCCL"):
-            open_backend("mori")
+        yield mori.machine
 
 
 def test_says_why_it_is_unavailable(tmp_path):
@@ -337,28 +46,147 @@ def test_says_why_it_is_unavailable(tmp_path):
             assert "ROCM_PATH" in MoriBackend.unavailable_reason(CPU)
         with mock.patch.object(_machine, "shmem", side_effect=OSError("libpci.so.3: not found")):
             assert "libpci.so.3" in MoriBackend.unavailable_reason(CPU)
+        with mock.patch.object(_torch_compat, "rocm_version", lambda: "6.4.43482"):
+            assert "ROCm 7.14.60850, and torch for ROCm 6.4" in MoriBackend.unavailable_reason(CPU)
         sys.modules["mori.ccl"] = None
         assert "pip install 'amd-mori" in MoriBackend.unavailable_reason(CPU)
 
 
-def test_diagnosis_reports_nics_and_settings(tmp_path, monkeypatch):
-    port = tmp_path / "ionic_0" / "ports" / "1"
-    port.mkdir(parents=True)
-    (port / "state").write_text("1: DOWN\n")
-    (port / "rate").write_text("400 Gb/sec\n")
-    (tmp_path / "ionic_0" / "fw_ver").write_text("1.117.5-a-58\n")
-    monkeypatch.setattr(_machine, "_NICS", tmp_path)
-    monkeypatch.setenv("MORI_IB_GID_INDEX", "1")
+@pytest.mark.parametrize(
+    "kind, library, cure",
+    [
+        (ImportError, "libgrpc++.so.1.51", "Install libgrpc++-dev"),
+        (ImportError, "libprotobuf.so.32", "exact version"),
+        (OSError, "libamdhip64.so.7", "links ROCm 7"),
+        (OSError, "libnuma.so.1", "libnuma and libdrm"),
+    ],
+)
+def test_a_missing_library_is_not_blamed_on_the_wheel(node, kind, library, cure):
+    error = kind(f"{library}: cannot open shared object file: No such file or directory")
+    with mock.patch.object(_machine, "shmem", side_effect=error):
+        reason = MoriBackend.unavailable_reason(CPU)
+    assert library in reason and cure in reason and "pip install" not in reason
+
+
+@pytest.mark.parametrize("minor, has_wheel", [(10, True), (11, False), (12, True), (13, False)])
+def test_says_so_if_this_python_has_no_wheel(node, minor, has_wheel):
+    sys.modules["mori.shmem"] = None
+    with mock.patch.object(_machine, "sys", mock.Mock(version_info=(3, minor, 0))):
+        assert (f"not for this 3.{minor}" not in MoriBackend.unavailable_reason(CPU)) == has_wheel
+
+
+def test_diagnosis_reports_nics_and_settings(node):
+    node.plug_in(Nic(state="1: DOWN"))
+    os.environ["MORI_IB_GID_INDEX"] = "1"
     facts = MoriBackend.diagnose(CPU)
     assert facts["RDMA device ionic_0"].endswith("firmware 1.117.5-a-58, port 1 DOWN at 400 Gb/sec")
     assert (facts["RDMA devices"], facts["MORI_IB_GID_INDEX"]) == ("1", "1")
 
 
-@on_ranks(2)
-def test_the_stand_in_catches_a_missing_barrier_and_missing_padding():
-    with installed(), pytest.raises(AssertionError, match="barrier between calls"):
-        sys.modules["mori.shmem"].shmem_barrier_on_stream = lambda stream: None
-        gather_once(open_backend("mori"))
-    unpadded = mock.patch.object(_gatherer, "ALIGNMENT", 4)
-    with installed(), unpadded, pytest.raises(AssertionError, match="alignment"):
-        gather_once(open_backend("mori"), 12)
+def test_diagnosis_has_every_fact_that_must_match(node):
+    node.plug_in(Nic(), Nic("ionic_1", gids=(IPV4, LINK_LOCAL)), Nic("mlx5_0", firmware="28.4"))
+    facts = MoriBackend.diagnose(CPU)
+    assert [facts[name] for name in MoriBackend.preflight_must_match] == [
+        *("1.2.4", "7.2.0", "1.117.5-a-58"),
+        f"libionic.so, SHA-256 {hashlib.sha256(node.ionic_build).hexdigest()[:16]}",
+        *("RoCE v2 on IPv4", "on"),
+    ]
+
+
+def test_nics_that_mori_will_not_use_are_not_judged(node):
+    node.plug_in(Nic(), Nic("ionic_1", gids=()), Nic("mlx5_0", gids=()))
+    assert len(list(_nics.problems())) == 1
+    for choice in ("^ionic_1", "ionic_0, mlx5_0"):
+        os.environ["MORI_RDMA_DEVICES"] = choice
+        assert not list(_nics.problems())
+
+
+def test_nics_without_ccqe_are_fine(node):
+    node.plug_in(Nic(firmware=OLDER_FIRMWARE))
+    assert not list(_nics.problems())
+    node.plug_in(Nic(), Nic("ionic_1", OLDER_FIRMWARE))
+    with mock.patch.dict(os.environ, MORI_DISABLE_IONIC_CCQE="1"):
+        assert not list(_nics.problems())
+    node.ionic_symbols = IONIC_SYMBOLS
+    assert not list(_nics.problems())
+
+
+@linux_only
+def test_a_real_library_is_loaded_searched_and_hashed(monkeypatch):
+    name = ctypes.util.find_library("m")
+    needs = _nic_library.Needs(("libabsent.so", name), "", "cos absent_function")
+    monkeypatch.setitem(_nic_library.NEEDS, "ionic", needs)
+    assert "lacks absent_function," in _nic_library.problem("ionic")
+    mapped = [line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    file = next(Path(path) for path in mapped if Path(path).name.startswith(("libm.", "libm-")))
+    assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] in _nic_library.fingerprint("ionic")
+
+
+@pytest.mark.parametrize(
+    "environment, expected",
+    [
+        ({}, None),
+        ({"NCCL_SOCKET_IFNAME": "eth"}, "eth0"),
+        ({"NCCL_SOCKET_IFNAME": "ib,eth1"}, "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "=eth1,lo"}, "lo"),
+        ({"NCCL_SOCKET_IFNAME": "^docker,lo"}, "eth0"),
+        ({"NCCL_SOCKET_IFNAME": "^=docker0,eth0,eth1"}, "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "eth", "MORI_SOCKET_IFNAME": "eth10"}, "eth10"),
+        ({"NCCL_SOCKET_IFNAME": "eth", "GLOO_SOCKET_IFNAME": "lo"}, "eth0"),
+        ({"GLOO_SOCKET_IFNAME": "eth10"}, "eth10"),
+    ],
+)
+def test_the_interface_is_an_exact_name(node, environment, expected):
+    with mock.patch.dict(os.environ, environment, clear=True):
+        assert _interface.choose_interface() == expected
+
+
+@linux_only
+def test_this_machines_loopback_is_usable(monkeypatch):
+    monkeypatch.setenv("MORI_SOCKET_IFNAME", "lo")
+    assert _interface.choose_interface() == "lo"
+    assert not _interface._is_usable("nowhere0")
+
+
+def test_a_stale_compile_lock_is_named(node):
+    lock = node.lock_of("ccl_kernels")
+    lock.touch()
+    os.utime(lock, (0, time.time() - 3600))
+    with pytest.raises(CommunicationError, match=rf"{lock} is 360\d s old.*delete that file"):
+        _kernels.compile_kernels()
+    (node.cache / "ccl_kernels.hsaco").touch()  # Now MORI never looks at it.
+    _kernels.compile_kernels()
+
+
+def test_a_lock_from_the_future_is_named_too(node, monkeypatch):
+    monkeypatch.setattr(_kernels, "_STALE_AFTER_SECONDS", 0.2)
+    lock = node.lock_of("shmem_kernels")
+    lock.touch()
+    os.utime(lock, (0, time.time() + 3600))
+    with pytest.raises(CommunicationError, match="delete that file"):
+        _kernels.compile_kernels()
+
+
+def test_another_programs_compiling_is_waited_for(node):
+    node.lock_of("shmem_kernels").touch()
+    threading.Timer(0.3, (node.cache / "shmem_kernels.hsaco").touch).start()
+    _kernels.compile_kernels()
+    assert node.compiled == ["ccl_kernels"]
+
+
+@linux_only
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+def test_processes_take_turns_to_compile_and_outlive_a_killed_one(node):
+    context = multiprocessing.get_context("fork")
+    compiling = context.Event()
+    node.while_compiling = lambda: (compiling.set(), time.sleep(60))
+    first = context.Process(target=_kernels.compile_kernels)
+    first.start()
+    assert compiling.wait(30)
+    killed = threading.Event()
+    node.while_compiling = lambda: killed.is_set() or pytest.fail("Two compile at once.")
+    threading.Timer(0.3, lambda: (killed.set(), first.kill())).start()
+    _kernels.compile_kernels()
+    first.join()
+    assert first.exitcode == -signal.SIGKILL and node.compiled == list(_kernels.KERNELS)
+    assert not list(node.cache.glob(".*.lock"))

@@ -1,6 +1,7 @@
 """The `mori` backend: MORI runs the all-gathers with equal counts, and RCCL everything else."""
 
 import contextlib
+import json
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -10,11 +11,11 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import CommunicationError, Handle, Operation, TorchBackend
 
-from mfsdp_comm_mori import _machine, _session
+from mfsdp_comm_mori import _interface, _kernels, _machine, _nics, _session, _sizes
 from mfsdp_comm_mori import _torch_compat as compat
 from mfsdp_comm_mori._gatherer import Gatherer
-from mfsdp_comm_mori._settings import LARGEST_GATHER, read_settings, waits_on_host
-from mfsdp_comm_mori._topology import check_fit, topology_of
+from mfsdp_comm_mori._settings import LARGEST_GATHER, WORKSPACE, read_settings, waits_on_host
+from mfsdp_comm_mori._topology import Seat, check_fit, check_seats, topology_of
 
 _FAILED_EARLIER = "MORI failed earlier in this process, and cannot start again. Restart the job."
 
@@ -27,6 +28,9 @@ class MoriBackend(TorchBackend):
     name = "mori"
     interface_version = 1
     accelerated = frozenset({"all_gather"})
+    preflight_must_match = ("amd-mori", "ROCm", *_nics.MUST_MATCH)
+    preflight_shard_bytes = _sizes.SLICE_MIN_BYTES
+    preflight_between_nodes = (WORKSPACE,)
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
@@ -54,13 +58,14 @@ class MoriBackend(TorchBackend):
         try:
             read_settings()
             waits_on_host()
+            _interface.choose_interface()
         except ValueError as error:
             return str(error)
         return _machine.software_problem()
 
     @classmethod
     def diagnose(cls, device: torch.device) -> dict[str, str]:
-        return _machine.facts()
+        return _machine.facts() | _nics.facts()
 
     def _claim_process(self) -> None:
         """Refuse now what MORI would get wrong later without a word."""
@@ -87,9 +92,27 @@ class MoriBackend(TorchBackend):
         super()._open()
         state = "new" if _session.current is None else "running"
         tag = f"opening {state} MORI with {self._settings}"
-        hosts = self.exchange(_machine.host_name().encode(), tag=tag)
-        self._topology = topology_of([host.decode() for host in hosts])
+        answers = self.exchange(json.dumps(_seat(self.device)).encode(), tag=tag)
+        seats = [Seat(*json.loads(answer)) for answer in answers]
+        self._topology = topology_of([s.node for s in seats], [s.host_name for s in seats])
         check_fit(self._settings, self._topology, dist.get_world_size())
+        if self.world_size > 1 and _session.current is None:
+            check_seats(dict(zip(self.global_ranks, seats, strict=True)), self._topology)
+            if self._topology.nodes > 1:
+                self._check_between_nodes()
+            _kernels.compile_kernels()
+
+    def _check_between_nodes(self) -> None:
+        if problem := next(_nics.problems(), None):
+            raise CommunicationError(f"On {_machine.host_name()}: {problem}")
+        mode, workspace = self._settings.mode, self._settings.workspace
+        if self._settings.expandable_segments and (mode, workspace) == ("device", "auto"):
+            warnings.warn(
+                "Under expandable_segments:True MORI cannot write into torch's memory, so a "
+                "compute kernel copies each large gather. Turn that off, or accept it with "
+                f"{WORKSPACE}=plain.",
+                stacklevel=2,
+            )
 
     def _reserve(self, sizes_in_bytes: tuple[int, ...]) -> None:
         self._largest = max([self._largest, *sizes_in_bytes])
@@ -117,7 +140,7 @@ class MoriBackend(TorchBackend):
         buffers = _as_bytes(output), _as_bytes(shard)
         with self._gatherer() as gatherer:
             event = gatherer.start(*buffers)
-        if shard.nbytes > gatherer.shard_capacity:
+        if gatherer.shard_capacity < min(shard.nbytes, _sizes.LARGEST_PIECE):
             self._warn_of_pieces(output.nbytes, gatherer.shard_capacity * self.world_size)
         return _MoriHandle(self, event, buffers, op.header)
 
@@ -168,6 +191,16 @@ class _MoriHandle(Handle):
     def wait(self) -> None:
         self._backend._finish(self._event, self._header)
         self._buffers = ()
+
+
+def _seat(device: torch.device) -> Seat:
+    return Seat(
+        node=_machine.node_id(),
+        host_name=_machine.host_name(),
+        gpu=compat.gpu_number(device),
+        visible_gpus=compat.cuda.device_count(),
+        mori_version=_machine.mori_version(),
+    )
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

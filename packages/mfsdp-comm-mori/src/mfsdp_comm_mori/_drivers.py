@@ -95,7 +95,7 @@ def build_driver(
         return HostProxy(rank, topology, sizes, device)
     if topology.nodes == 1:
         return OneNode(rank, topology, sizes)
-    return AcrossNodes(rank, topology, sizes, settings.workspace == "compact")
+    return AcrossNodes(rank, topology, sizes, settings.is_compact(topology.nodes))
 
 
 def _check(succeeded: bool) -> None:

@@ -9,6 +9,9 @@ from mfsdp_comm_mori._topology import Topology
 ALIGNMENT = 16
 # Between nodes, a shard of this size or more takes MORI's sliced path.
 SLICE_MIN_BYTES = 8 << 20
+# A shard travels as one copy packet, and MORI cuts its length to 30 bits without a word. This is
+# the largest that AMD has published; larger shards go in pieces.
+LARGEST_PIECE = 512 << 20
 
 _GIB = 1 << 30
 _SMALLEST_CAPACITY = 1 << 20  # Keeps a tiny first gather from splitting later ones into crumbs.
@@ -30,8 +33,9 @@ class Sizes(NamedTuple):
 def sizes_for(largest_gather: int, topology: Topology, settings: Settings) -> Sizes:
     ranks = topology.ranks
     shard = max(round_up(-(-largest_gather // ranks), ALIGNMENT), _SMALLEST_CAPACITY)
+    shard = min(shard, LARGEST_PIECE)
     input_buffer, output_buffer = shard, ranks * shard
-    if settings.workspace == "compact":
+    if settings.is_compact(topology.nodes):
         # Large shards bypass the workspace within a node; only the ring between nodes holds them.
         input_buffer = min(shard, SLICE_MIN_BYTES)
         output_buffer = max(topology.nodes * shard, ranks * input_buffer)
