@@ -1,29 +1,44 @@
 """`mfsdp-comm preflight` and `bench` on the vendors' stand-ins, which forked ranks inherit."""
 
 import json
+import multiprocessing
 import os
 import sys
 from functools import partial
+from unittest import mock
 
+import mori_stand_in
+import nccl_stand_in
 import pytest
 import torch.distributed as dist
+from device_harness import DEVICE
 from mfsdp_comm._cli import main
 from mfsdp_comm.testing import RankPool
-from test_vendor_nccl import installed as nccl_installed
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only there are the ranks forked")
+pytestmark = [
+    pytest.mark.simulated,
+    pytest.mark.skipif(sys.platform != "linux", reason="only there are the ranks forked"),
+]
 
 STAND_INS = {
-    "nccl": partial(nccl_installed, "nccl"),
-    "rccl_sdma": partial(nccl_installed, "rccl_sdma"),
+    "nccl": partial(nccl_stand_in.for_backend, "nccl"),
+    "rccl_sdma": partial(nccl_stand_in.for_backend, "rccl_sdma"),
+    "mori": mori_stand_in.installed,
 }
 
 
 def run_command(line, backend, output):
-    with STAND_INS[backend](), output.open("w") as file, pytest.raises(SystemExit) as stopped:
+    fork = multiprocessing.get_context("fork")  # Unlike a real GPU, the simulated one survives it.
+    options = f"--backend {backend} --device {DEVICE} --ranks 2 --size 64K"
+    with (
+        STAND_INS[backend](),
+        mock.patch("multiprocessing.get_context", return_value=fork),
+        output.open("w") as file,
+        pytest.raises(SystemExit) as stopped,
+    ):
         os.dup2(file.fileno(), 1)
-        main([*line.split(), "--backend", backend, "--device", "cpu", "--size", "64K"])
-    assert stopped.value.code == 0
+        main(f"{line} {options}".split())
+    assert stopped.value.code == 0, output.read_text()
     return output.read_text()
 
 
