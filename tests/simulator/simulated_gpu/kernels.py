@@ -14,7 +14,7 @@ _libraries = []  # a registration lasts as long as its library
 
 # One kernel each on CUDA, where the version for other devices would be many, or is missing.
 _FUSED = (
-    aten._foreach_copy_.default,
+    aten._foreach_zero_.default,
     aten._foreach_add_.List,
     aten._foreach_add_.Scalar,
     aten._foreach_mul_.Tensor,
@@ -196,6 +196,13 @@ def _copy_over_pcie(source, destination, non_blocking):
         native.delay_host_copy(host, to_host)
 
 
+def _copy_each(destinations, sources, non_blocking=False):
+    if all(map(is_ours, (*destinations, *sources))):
+        return _run(aten._foreach_copy_.default, destinations, sources)
+    for destination, source in zip(destinations, sources, strict=True):
+        destination.copy_(source, non_blocking)
+
+
 def _item(tensor):
     native.launch("item", [tensor], [], 0, 0)
     torch.accelerator.current_stream().synchronize()
@@ -223,6 +230,7 @@ def register():
     everything.fallback(_run, "PrivateUse1")
     own = {op: functools.partial(_run, op) for op in _FUSED} | {
         "_copy_from": _copy,
+        "_foreach_copy_": _copy_each,
         "_local_scalar_dense": _item,
         "_has_compatible_shallow_copy_type": lambda *pair: all(map(_is_plain, pair)),
     }

@@ -1,69 +1,115 @@
-"""Moves a communicator's data between processes, over gloo. Each call blocks until it is done."""
+"""Moves a communicator's data between processes. Each call blocks until it is done.
+
+These are plain sockets, since gloo's threads spin when ranks outnumber cores.
+"""
 
 import pickle
+import selectors
+import socket
+import tempfile
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
+
+_LENGTH_BYTES = 8
 
 
 class Stuck(Exception):
     """A peer has died, never came, or runs another operation. NCCL would wait for good."""
 
 
-def _as_bytes(tensor):
-    return tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else _empty(0)
-
-
-def _empty(nbytes):
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-
-
 class Wire:
     def __init__(self, store, rank, size, timeout):
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("simcl", store), rank, size, timeout)
-        self._size = size
+        self._rank, self._size, self._peers = rank, size, {}
+        # Counted in the store, which can outlive a group and keeps its old keys.
+        prefix = f"simcl/{store.add(f'simcl/generation/{rank}', 1)}"
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(Path(folder, "socket")))
+            listener.listen(size)
+            listener.settimeout(timeout.total_seconds())
+            store.set(f"{prefix}/{rank}", listener.getsockname())
+            for peer in range(rank):
+                self._peers[peer] = socket.socket(socket.AF_UNIX)
+                self._peers[peer].connect(store.get(f"{prefix}/{peer}"))
+                self._peers[peer].sendall(bytes([rank]))
+            for _ in range(rank + 1, size):
+                connection, _ = listener.accept()
+                self._peers[connection.recv(1)[0]] = connection
+        for connection in self._peers.values():
+            connection.setblocking(False)
 
-    @torch.inference_mode(False)  # gloo's own thread writes the results
     def share(self, label, tensors, patience):
         """Each rank's tensors, flat. `label` must be equal on all."""
-        contents = [(each.dtype, _as_bytes(each).numpy().tobytes()) for each in tensors]
-        ours = pickle.dumps((label, contents))
-        sizes = self._gather(len(ours).to_bytes(8, "little"), patience)
-        longest = max(int.from_bytes(each, "little") for each in sizes)
-        answers = list(map(pickle.loads, self._gather(ours.ljust(longest), patience)))
-        if any(theirs != label for theirs, _ in answers):
-            raise Stuck
-        return [[_decode(*each) for each in contents] for _, contents in answers]
+        ours = _encode(label, tensors)
+        messages = self._exchange(dict.fromkeys(self._peers, ours), self._peers, patience)
+        return [_decode(label, messages.get(rank, ours)) for rank in range(self._size)]
 
-    @torch.inference_mode(False)
     def send_and_receive(self, sends, receives, patience):
-        """Both are lists of (peer, tensor). Returns what arrived, flat."""
-        outgoing = [(peer, _as_bytes(tensor).clone()) for peer, tensor in sends]
-        incoming = [(peer, _empty(tensor.nbytes)) for peer, tensor in receives]
-        try:
-            works = [self._gloo.send([buffer], peer, 0) for peer, buffer in outgoing]
-            works += [self._gloo.recv([buffer], peer, 0) for peer, buffer in incoming]
-            for work in works:
-                work.wait(patience)
-        except RuntimeError as error:
-            raise Stuck from error
-        return [
-            _decode(tensor.dtype, buffer.numpy().tobytes())
-            for (_, buffer), (_, tensor) in zip(incoming, receives, strict=True)
-        ]
+        """Both are lists of (peer, tensor). Returns what arrived, flat and in that order."""
+        outgoing = {peer: _encode("send", _of(peer, sends)) for peer, _ in sends}
+        messages = self._exchange(outgoing, {peer for peer, _ in receives}, patience)
+        arrived = {peer: _decode("send", message) for peer, message in messages.items()}
+        for peer, tensors in arrived.items():
+            if [each.nbytes for each in tensors] != [each.nbytes for each in _of(peer, receives)]:
+                raise Stuck
+        return [arrived[peer].pop(0).view(tensor.dtype) for peer, tensor in receives]
 
-    def _gather(self, payload, patience):
-        if self._size == 1:
-            return [payload]
-        gathered = [_empty(len(payload)) for _ in range(self._size)]
-        try:
-            self._gloo.allgather([gathered], [_decode(torch.uint8, payload)]).wait(patience)
-        except RuntimeError as error:
-            raise Stuck from error
-        return [each.numpy().tobytes() for each in gathered]
+    def _exchange(self, outgoing, senders, patience):
+        unsent = {peer: memoryview(message) for peer, message in outgoing.items()}
+        received = {peer: bytearray() for peer in senders}
+        while True:
+            with selectors.PollSelector() as selector:
+                for peer, connection in self._peers.items():
+                    events = selectors.EVENT_WRITE * bool(unsent.get(peer))
+                    events |= selectors.EVENT_READ * bool(
+                        peer in received and _missing(received[peer])
+                    )
+                    if events:
+                        selector.register(connection, events, peer)
+                if not selector.get_map():
+                    return received
+                if not (ready := selector.select(patience.total_seconds())):
+                    raise Stuck
+            try:
+                for (connection, _, _, peer), events in ready:
+                    if events & selectors.EVENT_WRITE:
+                        unsent[peer] = unsent[peer][connection.send(unsent[peer]) :]
+                    if events & selectors.EVENT_READ:
+                        if not (part := connection.recv(min(_missing(received[peer]), 1 << 20))):
+                            raise Stuck
+                        received[peer] += part
+            except OSError as error:
+                raise Stuck from error
 
 
-def _decode(dtype, payload):
-    if not payload:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(bytearray(payload), dtype=dtype)
+def _of(peer, pairs):
+    return [tensor for theirs, tensor in pairs if theirs == peer]
+
+
+def _missing(message):
+    if len(message) < _LENGTH_BYTES:
+        return _LENGTH_BYTES - len(message)
+    return _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES], "little") - len(message)
+
+
+def _encode(label, tensors):
+    contents = [(each.dtype, _as_bytes(each)) for each in tensors]
+    body = pickle.dumps((label, contents))
+    return len(body).to_bytes(_LENGTH_BYTES, "little") + body
+
+
+def _as_bytes(tensor):
+    flat = tensor.contiguous().view(-1)
+    return bytearray(flat.view(torch.uint8).numpy()) if tensor.numel() else b""
+
+
+def _decode(label, message):
+    theirs, contents = pickle.loads(message[_LENGTH_BYTES:])
+    if theirs != label:
+        raise Stuck
+    return [
+        torch.frombuffer(values, dtype=dtype)
+        if values
+        else torch.empty(0, dtype=dtype, device="cpu")
+        for dtype, values in contents
+    ]
