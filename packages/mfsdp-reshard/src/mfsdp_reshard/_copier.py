@@ -17,6 +17,11 @@ class Copier:
     def __init__(self, source: Holdings, destination: Holdings, device: torch.device) -> None:
         self._source, self._destination, self.device = source, destination, device
 
+    @property
+    def blocks_host(self) -> bool:
+        """Whether some copies go between devices, and so wait for all earlier work."""
+        return bool((self._source.devices | self._destination.devices) - {self.device})
+
     def in_place(self, message: Message) -> torch.Tensor | None:
         """The message's bytes within a tensor, if they lie there just as they travel."""
         segment = message.segments[0]

@@ -10,7 +10,7 @@ import json
 import os
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from . import _torch_compat as compat
-from ._errors import LayoutError, ReshardError, by_rank
+from ._errors import LayoutError, ReshardError, by_rank, some
 from ._outboxes import Outboxes
 from ._recall import Recall
 
@@ -113,17 +113,19 @@ class Line:
             padded = self._gather(payload.ljust(longest))
             return [each[:size] for each, (size, _) in zip(padded, frames, strict=True)]
 
-    def wait_for(self, peer: int, is_done: Callable[[], bool]) -> None:
-        """Poll for something that `peer` does. Raises if it has left, or at the group's timeout."""
+    def wait_for(self, peers: Collection[int], is_done: Callable[[], bool]) -> None:
+        """Poll for something that `peers` do. Raises if one has left, or at the group's timeout."""
         started = probed = time.monotonic()
         while not is_done():
             now = time.monotonic()
             time.sleep(min((now - started) / 16, _LONGEST_SLEEP))
             if now - probed > _PROBE_SECONDS:
                 probed = now
-                self._listen_in_vain(peer)
+                for peer in peers:
+                    self._listen_in_vain(peer)
                 if now - started > compat.timeout_of(self.group).total_seconds():
-                    raise TimeoutError(f"Timed out waiting for rank {self.global_ranks[peer]}.")
+                    ranks = some(f"rank {self.global_ranks[peer]}" for peer in sorted(peers))
+                    raise TimeoutError(f"Timed out waiting for {ranks}.")
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:

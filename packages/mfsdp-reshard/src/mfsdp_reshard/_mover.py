@@ -1,5 +1,6 @@
 """Carries out one rank's schedule."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -9,9 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ._copier import Copier
+from ._device_waits import DeviceWaits
 from ._line import Line
 from ._outboxes import Outbox
 from ._planner.schedule import WAVE, WINDOW, Message, Round, Schedule
+
+_WAVES_AHEAD_OF_DEVICE = 4
 
 
 @dataclass
@@ -62,7 +66,11 @@ class Mover:
         self._line, self._outboxes = line, outboxes
         self._advance = advance
         flying = _Wave(phase=0)
-        with line.guard():
+        lead = 0 if self._copier.blocks_host else _WAVES_AHEAD_OF_DEVICE
+        waits = self._waits = (
+            None if self._device.type == "cpu" else DeviceWaits(line, self._device, lead)
+        )
+        with line.guard(), waits.session() if waits else contextlib.nullcontext():
             for phase, rounds in self._waves():
                 if flying.phase < phase:
                     # This phase passes on what the last one writes to the destination.
@@ -137,7 +145,7 @@ class Mover:
 
     def _take_back(self, row: int) -> None:
         if (outbox := self._outbox) is not None and row in self._readers:
-            self._line.wait_for(self._readers.pop(row), lambda: not outbox.unread[row])
+            self._line.wait_for([self._readers.pop(row)], lambda: not outbox.unread[row])
 
     def _incoming(self, message: Message, row: int, wave: _Wave) -> torch.Tensor:
         if message.peer in self._outboxes:
@@ -151,6 +159,9 @@ class Mover:
 
     def _land(self, wave: _Wave) -> None:
         """In the order of rounds: holding a slot until a later round could deadlock."""
+        if self._waits is not None:
+            self._waits.add(wave.works, {each.group_peer for each in wave.operations})
+            return
         for position, work in enumerate(wave.works):
             work.wait()
             if message := wave.to_fetch.get(position):

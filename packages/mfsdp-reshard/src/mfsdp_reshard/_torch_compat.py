@@ -116,6 +116,11 @@ def native_device_types(group: dist.ProcessGroup) -> set[str]:
     return {device for device, transport in pairs if device != "cpu" and transport != "gloo"}
 
 
+def abort(group: dist.ProcessGroup, device: torch.device) -> None:
+    """End the operations that the group has on `device`. It can carry no more."""
+    group._get_backend(device).abort()
+
+
 def store_of(group: dist.ProcessGroup) -> Store:
     return c10d._get_process_group_store(group)
 

@@ -195,9 +195,6 @@ def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
         with line.guard():
             # Messages received in place bypass autograd, and those who watch for changes.
             torch.autograd.graph.increment_version(call.written)
-            if call.accelerator:
-                # NCCL connects on a group's first call, which all of its ranks must make.
-                dist.all_reduce(torch.zeros(1, device=_device(call.accelerator)), group=line.group)
         total = schedule.totals.kept + schedule.totals.sent + plan.report.bytes_received[line.rank]
         with track(progress, total) as advance:
             mover.run(line, nearby, advance)
