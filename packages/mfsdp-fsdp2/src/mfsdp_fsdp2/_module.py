@@ -64,6 +64,8 @@ class ShardedModule(_Base):
                 root_of(unit).begin_forward(trains=False, votes=True)
             unit.start_gather()
             unit.stays = unit.requested = True
+            if not unit.outermost().users:  # otherwise the end of the pass does
+                root_of(unit).finish_reading_host()
         handle = _UnshardHandle(unit)
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 

@@ -100,6 +100,7 @@ raw_grad: Any = _C.TensorBase.grad
 raw_data: Any = _C.TensorBase.data
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 foreach_copy: Callable[..., Any] = torch._foreach_copy_
+foreach_zero: Callable[..., Any] = torch._foreach_zero_
 foreach_norm: Callable[..., Any] = torch._foreach_norm
 
 
@@ -230,6 +231,15 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 # Storage and version counters
+
+
+def borrowing_storage(device: torch.device) -> torch.UntypedStorage:
+    """An empty storage for `repoint_storage`.
+
+    It is not the allocator's, which would take the borrowed address for one of its own blocks.
+    """
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(0, device, 0)
+    return storage
 
 
 def repoint_storage(storage: torch.UntypedStorage, memory: torch.Tensor | None) -> None:
@@ -459,9 +469,18 @@ def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
 
 def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.ProcessGroup:
     """A process group that only its own ranks need to create."""
-    group: dist.ProcessGroup = dist.new_group(
-        list(ranks), backend=dist.get_backend(parent), use_local_synchronization=True
-    )
+    world: Any = dist.group.WORLD
+    # While the world is bound to a device, torch splits its communicator, which takes every rank.
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group: dist.ProcessGroup = dist.new_group(
+            list(ranks),
+            backend=dist.get_backend(parent),
+            use_local_synchronization=True,
+            device_id=device,
+        )
+    finally:
+        world.bound_device_id = device
     return group
 
 

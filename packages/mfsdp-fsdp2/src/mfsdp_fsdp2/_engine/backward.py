@@ -15,6 +15,7 @@ from .. import _torch_compat as compat
 from .faults import spreading_faults
 from .gradients import Gradients
 from .root import Root, root_of
+from .streams import current_stream, follow
 from .tape import Call, Tape
 from .timing import traced
 from .unit import Unit, living
@@ -31,6 +32,7 @@ class _Backward:
         self._open: set[Call] = set()
         self._reducing: deque[list[Gradients]] = deque()
         self._prefetched: list[Unit] = []
+        self._streams: set[torch.Stream | None] = set()  # autograd uses those of the forward
 
     def admit(self, unit: Unit) -> None:
         root = root_of(unit)
@@ -54,6 +56,8 @@ class _Backward:
         del self.tasks[task]
 
     def end(self) -> None:
+        for stream in self._streams:
+            follow(stream)
         for unit in self._prefetched:
             unit.release_if_idle()
         self._make_room(0)
@@ -85,6 +89,7 @@ class _Backward:
         while playing[tape] > stop:
             position = playing[tape] = playing[tape] - 1
             call = tape.events[position]
+            self._streams.add(current_stream(call.unit.mesh.device))
             with spreading_faults(call.unit):
                 if call.exit == position:
                     traced("before backward of", call.unit.name, self._begin_call, call, tape)
@@ -180,6 +185,8 @@ def reach(tape: Tape, position: int, _: Any) -> None:
 def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
     """The hook on gathered parameters: it catches gradients that passed no call's outputs."""
     unit = reference()
+    if unit is not None and unit.mesh.device.type != "cpu":
+        unit.gradient_streams.add(current_stream(unit.mesh.device))
     if unit is not None and not (unit.has_new_gradients and _current and not _current.failed):
         unit.has_new_gradients = True
         if not unit.users or _current is None:

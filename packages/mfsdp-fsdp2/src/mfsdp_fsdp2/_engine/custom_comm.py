@@ -30,7 +30,7 @@ class CustomAxis:
         parts = self._split(output, counts)
         staged = self._allocate(self.world_size * max(map(len, parts)), output)
         rows = staged.view(self.world_size, staged.numel() // self.world_size)
-        rows[self.rank, : len(shard)].copy_(shard)
+        _copy_padded(rows[self.rank], shard)
         work = self._comm(
             output_tensor=staged, input_tensor=rows[self.rank], group=self._group, async_op=False
         )
@@ -47,7 +47,7 @@ class CustomAxis:
         width = max(map(len, parts))
         staged = self._allocate(self.world_size * width, full)
         for part, row in zip(parts, staged.view(self.world_size, width), strict=True):
-            row[: len(part)].copy_(part)
+            _copy_padded(row, part)
         reduced = self._allocate(width, full)
         work = self._comm(
             output_tensor=reduced, input_tensor=staged, group=self._group, op=dist.ReduceOp.SUM
@@ -63,6 +63,11 @@ class CustomAxis:
     def _allocate(self, numel: int, like: torch.Tensor) -> torch.Tensor:
         memory: torch.Tensor = self._comm.allocate((numel,), dtype=like.dtype, device=like.device)
         return memory
+
+
+def _copy_padded(row: torch.Tensor, values: torch.Tensor) -> None:
+    row[: len(values)].copy_(values)
+    row[len(values) :].zero_()  # or NCCL's check for NaNs could find some
 
 
 class CustomReplicas:

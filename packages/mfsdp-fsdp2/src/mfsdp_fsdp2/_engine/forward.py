@@ -15,9 +15,8 @@ from .. import _torch_compat as compat
 from . import backward
 from .faults import spreading_faults
 from .root import Root, root_of
-from .streams import streams_for
 from .tape import Call, Tape
-from .tensors import all_tensors, map_tensors
+from .tensors import all_tensors, map_tensors, move_tensors
 from .unit import Unit, living
 
 
@@ -66,9 +65,8 @@ class _Pass:
             unit.release_if_idle()
         if not self.is_recomputation:
             self._unit.forward_order = list(map(weakref.ref, self._order))
-        if any(unit.settings.offload for unit in self._order):
-            # The gathers read the master on the host, where the user may now change it.
-            streams_for(self._unit.mesh.device).wait_for_gathers_on_host()
+        for root in self._roots:
+            root.finish_reading_host()
 
     def _expected_after(self, unit: Unit) -> Unit | None:
         """The unit that followed this one last time."""
@@ -109,8 +107,10 @@ def enter(unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Any]:
         call = within.tape.record_entry(unit) if grad_enabled else None
         _running.append(_Running(unit, within, call))
     device, precision = unit.mesh.device, unit.settings.precision
-    if is_outermost and device.type != "cpu":
-        args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(device))
+    if not within.is_recomputation:  # which repeats what the forward did
+        unit.moves_inputs = (is_outermost or unit.parent is None) and device.type != "cpu"
+    if unit.moves_inputs:
+        args, kwargs = move_tensors((args, kwargs), device)
     if precision.cast_forward_inputs and precision.param_dtype is not None:
         args, kwargs = map_tensors((args, kwargs), functools.partial(_cast, precision.param_dtype))
     return args, kwargs

@@ -55,6 +55,11 @@ class GatheredParameter(nn.Parameter):
     _aliases: _Aliases  # the group's
     _index: int
     _untracked: dict[int, torch.Tensor]  # the group's `.data` tensors, by index
+    _recorded_streams: set[torch.Stream]  # the group's
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        """The allocator does not own this memory, so the slot's next holder has to wait."""
+        self._recorded_streams.add(stream)
 
     def _guard(self, view: Any) -> Any:
         """Remember a view, so that reading it after the release raises."""
@@ -143,7 +148,7 @@ class GatheredWeights:
         carve: Callable[[torch.Tensor], list[torch.Tensor]],
         on_gradient: Callable[[torch.Tensor], None],
     ) -> None:
-        self._storage = torch.UntypedStorage(0, device=memory.device)
+        self._storage = compat.borrowing_storage(memory.device)
         compat.repoint_storage(self._storage, memory)
         self._flat = memory.new_empty(0).set_(self._storage)
         self._sharded = [each.sharded for each in parameters]
@@ -152,8 +157,10 @@ class GatheredWeights:
         self._plain = [each for each in self.tensors if isinstance(each, GatheredParameter)]
         self._untracked: dict[int, torch.Tensor] = {}
         self._aliases: _Aliases = weakref.WeakValueDictionary()
+        self._recorded_streams: set[torch.Stream] = set()
         for index, tensor in enumerate(self.tensors):
             vars(tensor).update(_index=index, _untracked=self._untracked, _aliases=self._aliases)
+            vars(tensor).update(_recorded_streams=self._recorded_streams)
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             vars(tensor)["_mfsdp_gathered"] = True
@@ -175,6 +182,12 @@ class GatheredWeights:
         compat.set_versions(self.tensors, self._released_versions)
         compat.repoint_storage(self._storage, None)
         self._become(ReleasedParameter, ReleasedAlias)
+
+    def take_recorded_streams(self) -> list[torch.Stream]:
+        """The streams that the user has passed to `record_stream` since the last call."""
+        streams = list(self._recorded_streams)
+        self._recorded_streams.clear()
+        return streams
 
     def take_edits(self) -> list[int]:
         """The indices of the parameters modified in place since the last call."""

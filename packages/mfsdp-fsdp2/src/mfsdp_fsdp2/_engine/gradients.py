@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mfsdp_comm import Axis, DBuffer, State, Transition
@@ -25,6 +25,14 @@ from .timing import Waits, traced
 # Below this share of a group, trainable parameters get a layout of their own. Its shards are
 # uneven, which vendor kernels cannot accelerate, so a few frozen norms are not worth it.
 _COMPACT_BELOW = 0.9
+
+
+class _Views(NamedTuple):
+    """A group's unreduced gradients in one slot."""
+
+    full: DBuffer
+    pieces: list[torch.Tensor]  # by parameter
+    padding: list[torch.Tensor]  # the rest of the lanes
 
 
 class Gradients:
@@ -73,6 +81,11 @@ class Gradients:
     @property
     def is_incomplete(self) -> bool:
         return self.has_local or self._partial is not None
+
+    @property
+    def awaits_reduction(self) -> bool:
+        """Whether a `.grad` that the user has not cleared is incomplete."""
+        return self.is_incomplete and any(each.sharded.grad is not None for each in self.parameters)
 
     @property
     def is_due(self) -> bool:
@@ -126,6 +139,7 @@ class Gradients:
         if self._in_flight is None:
             return
         (slot, in_flight, accept), self._in_flight = self._in_flight, None
+        slot.use()
         reduced = in_flight.wait_readable()
         if keep:
             accept(reduced)
@@ -135,6 +149,12 @@ class Gradients:
         """Reduce what the settings ask for but no call did, as when a module ran only earlier."""
         if self.is_due:
             self.start_reduction(self._settings.all_reduce_gradients)
+            self.finish_reduction()
+
+    def reduce_all(self) -> None:
+        """Reduce every part that is still waiting, whatever the settings say. Collective."""
+        if self.is_incomplete:
+            self.start_reduction(across_replicas=True)
             self.finish_reduction()
 
     def end_backward(self, used: int, complete: Callable[[], None]) -> None:
@@ -154,13 +174,11 @@ class Gradients:
             self.complete()
 
     def complete(self) -> None:
-        """Reduce every part that is still waiting. Collective."""
+        """Make `.grad` readable. Collective."""
         self.finish_reduction()
         if self.store.is_withheld:
             self.begin_backward()
-        if self.is_incomplete:
-            self.start_reduction(across_replicas=True)
-            self.finish_reduction()
+        self.reduce_all()
 
     def abandon(self) -> None:
         """After a failed backward: drop everything that has not reached the store."""
@@ -181,10 +199,11 @@ class Gradients:
         gradients = through_input_fn(input_fn, gradients, dims, ranks, self._dtype)
         self._local = dict(zip(indices, gradients, strict=True))
 
-    def _carve(self, memory: torch.Tensor) -> tuple[DBuffer, list[torch.Tensor]]:
+    def _carve(self, memory: torch.Tensor) -> _Views:
         flat = memory[: self.nbytes].view(self._dtype)
         full = DBuffer(self._layout, self._axes, self._mesh.states(0, State.PARTIAL), flat)
-        return full, [each.whole_piece(full) for each in self.parameters]
+        pieces = [each.whole_piece(full) for each in self.parameters]
+        return _Views(full, pieces, _gaps(full.lanes, pieces))
 
     def _launch(self, slot: Slot, reduce: Callable[[], Transition[Any]]) -> InFlight:
         slot.last_use = self._streams.launch("reduce", self._tag, self._waits, reduce)
@@ -202,7 +221,7 @@ class Gradients:
 
     def _start_direct_sum(self, slot: Slot) -> None:
         assert self._direct is not None
-        full, _ = slot.views(self, self._carve)
+        full = slot.views(self, self._carve).full
         gradients, self.has_local = take_gradients(self._local), False
         traced("copy in", self._tag, self._direct.copy_in, gradients, full)
         arguments = (gradients, full, self.store.lend_blank(), self._scale(), self._tag)
@@ -211,9 +230,9 @@ class Gradients:
 
     def _fill(self, slot: Slot) -> DBuffer:
         """Move the local gradients into a slot, with zeros for the rest."""
-        full, pieces = slot.views(self, self._carve)
-        if self._settings.reduce_hook is not None:  # it sees the padding too
-            slot.memory[: self.nbytes].zero_()
+        full, pieces, padding = slot.views(self, self._carve)
+        if padding:  # NCCL's check for NaNs sees it, and so does a reduce hook
+            compat.foreach_zero(padding)
         if len(self._local) < len(pieces):
             for index, piece in enumerate(pieces):
                 if index not in self._local:
@@ -263,3 +282,17 @@ class Gradients:
         if self._dtype is not torch.float16:
             return 1
         return float(2 ** math.ceil(math.log2(self._mesh.size) / 2))
+
+
+def _gaps(lanes: Sequence[torch.Tensor], pieces: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The parts of `lanes` that no piece covers. All are dense views of one storage."""
+    spans = sorted((int(each.storage_offset()), each.numel()) for each in pieces if each.numel())
+    gaps = []
+    for lane in lanes:
+        origin, covered = int(lane.storage_offset()), 0
+        for offset, numel in spans:
+            if 0 <= offset - origin < len(lane):
+                gaps.append(lane[covered : offset - origin])
+                covered = offset - origin + numel
+        gaps.append(lane[covered:])
+    return [gap for gap in gaps if len(gap)]

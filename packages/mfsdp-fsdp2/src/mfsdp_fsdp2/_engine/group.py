@@ -22,7 +22,7 @@ from .registration import Registration
 from .routes import routes_for
 from .settings import Settings
 from .slots import Slot, SlotPool
-from .streams import InFlight, streams_for
+from .streams import InFlight, follow, streams_for
 from .timing import Waits
 
 _serials = itertools.count()
@@ -129,9 +129,10 @@ class Group:
 
     def finish_gather(self) -> None:
         """Order the current stream after the gather, and point the weights at it."""
+        assert self.slot is not None and self._views is not None and self._payload is not None
+        self.slot.use()
         if self._readable:
             return
-        assert self.slot is not None and self._views is not None and self._payload is not None
         memory, levels, nearby = self._views
         if self._arriving is not None:
             # Not just wait_readable(): peers read our part of the slot, and modules may edit it.
@@ -152,10 +153,14 @@ class Group:
         if self.slot is None:
             return
         if self._arriving is not None:  # a prefetch that nothing used
+            self.slot.use()
             self._arriving.wait_readable()
             self._arriving, reusable = None, False
         if self._readable:
             assert self.weights is not None
+            for reader in self.weights.take_recorded_streams():
+                self.slot.use()
+                follow(reader)
             self.weights.release()
         self.weight_pool.give_back(self.slot, self._content if reusable else None)
         self.slot, self._views, self._readable = None, None, False
@@ -218,14 +223,17 @@ class Group:
             self.gradients.complete()
         self.gradients, self._trainable = None, []
 
-    def collect_gradients(self, keep: bool = True) -> None:
-        """Take what autograd left on the gathered parameters."""
+    def collect_gradients(self, keep: bool, reader: torch.Stream | None) -> None:
+        """Take what autograd left on the gathered parameters, for `reader` if it used another."""
         if self.weights is None:
             return
         tensors = self.weights.tensors
         found = list(map(compat.raw_grad.__get__, tensors))
         for tensor in tensors:
             compat.raw_grad.__set__(tensor, None)
+        for gradient in found if reader is not None else ():
+            if gradient is not None and not gradient.is_sparse:
+                compat.local_part(gradient).record_stream(reader)
         if keep and self.gradients is not None:
             self.gradients.add(zip(self.parameters, found, strict=True))
 
@@ -274,6 +282,9 @@ class Group:
     def _fill(self, views: _Views) -> None:
         """Copy our own shard to its place in the slot."""
         assert self._payload is not None
+        if self.settings.custom_gather is not None:  # it sends numbers, so NaNs in padding count
+            for lane in views.levels[-1].lanes if not self.is_quantized else ():
+                lane.zero_()
         if self._coarse_is_current:
             views.nearby.shard.copy_(self._coarse)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _torch_compat as compat
 from .mesh import DataParallel
-from .optimizer_guard import optimizer_steps
+from .optimizer_guard import masters, optimizer_steps
 from .parameter import ManagedParameter
 from .settings import Settings
+
+_never_equal = itertools.count(-1, -1)
 
 
 class Shard:
@@ -62,6 +65,11 @@ class Master:
         self._layout, self._parameters = layout, parameters
         self._mesh, self._settings = mesh, settings
         self.shard: Shard | None = None
+        self.changes_unseen = False  # in the replays of a CUDA graph, so no two stamps are equal
+        masters.add(self)
+
+    def holds_any(self, identities: set[int]) -> bool:
+        return any(id(each.sharded) in identities for each in self._parameters)
 
     def pack(self) -> None:
         """Move the parameters into one buffer, unless they are there, or on another device."""
@@ -94,7 +102,8 @@ class Master:
         packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
         watched = locals_[:1] if packed else locals_
         counters = (*compat.versions(watched), *map(compat.handouts, watched))
-        return Stamp(optimizer_steps(), counters, None if packed else _addresses(locals_))
+        steps = next(_never_equal) if self.changes_unseen else optimizer_steps()
+        return Stamp(steps, counters, None if packed else _addresses(locals_))
 
     def _locals(self) -> list[torch.Tensor]:
         return [each.sharded._local_tensor for each in self._parameters]

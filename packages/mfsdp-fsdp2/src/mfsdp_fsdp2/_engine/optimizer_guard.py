@@ -15,11 +15,13 @@ from torch.optim.optimizer import (
 
 from .. import _torch_compat as compat
 from .._tensor import ShardedDTensor, shard_like
+from .streams import is_capturing
 
 REPLACED = "_mfsdp_replaced"
 
 # Units whose modules show gathered copies, as they still do after a forward with no backward.
 lingering: weakref.WeakSet[Any] = weakref.WeakSet()
+masters: weakref.WeakSet[Any] = weakref.WeakSet()
 
 _steps = _relayouts = 0
 _aligned_states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
@@ -84,7 +86,7 @@ def _refuse_torchao(optimizer: Optimizer) -> None:
 
 def _hide_copies(optimizer: Optimizer) -> None:
     """They are about to go stale, and an edit of one would then undo the step."""
-    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    stepped = _identities(optimizer)
     for unit in list(lingering):
         if not unit.users and any(id(each.sharded) in stepped for each in unit.parameters()):
             with compat.Bookkeeping():
@@ -94,6 +96,15 @@ def _hide_copies(optimizer: Optimizer) -> None:
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     global _steps
     _steps += 1
+    firsts = (each for group in optimizer.param_groups for each in group["params"][:1])
+    if any(is_capturing(each.device) for each in firsts):
+        stepped = _identities(optimizer)
+        for master in masters:
+            master.changes_unseen |= master.holds_any(stepped)
+
+
+def _identities(optimizer: Optimizer) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
 def _align_state(optimizer: Optimizer) -> None:

@@ -19,7 +19,7 @@ from .materialization import check_materialized, share_new_buffers
 from .mesh import DataParallel
 from .slot_plan import plan_slots
 from .slots import SlotPool, shared_pool
-from .streams import streams_for
+from .streams import LastStream, is_capturing, streams_for
 from .timing import traced
 from .unit import Unit, living
 
@@ -36,7 +36,10 @@ class Root:
         self._is_evaluating = False
         self.post_optimizer_event: Any = None
         self._finalization: Finalization | None = None
-        self.waits = streams_for(unit.mesh.device).new_waits()
+        self._device = unit.mesh.device
+        self._last_stream = LastStream(self._device)
+        self._is_captured = False  # in a CUDA graph, which the user may replay at any time
+        self.waits = streams_for(self._device).new_waits()
 
     def units(self) -> list[Unit]:
         return living(self._units)
@@ -49,9 +52,14 @@ class Root:
         units = self.units()
         if any(unit.users for unit in units):
             return
+        if is_capturing(self._device):
+            self._begin_capture()
+        elif not self._is_captured and any(pool.is_captured for pool in self.pools.values()):
+            self.invalidate()
+        self._last_stream.hand_over()
         self._finish_finalization()
         if self.post_optimizer_event is not None:
-            streams_for(units[0].mesh.device).wait_event(self.post_optimizer_event)
+            streams_for(self._device).wait_event(self.post_optimizer_event)
             self.post_optimizer_event = None
         shown = [(unit, unit.requested) for unit in units if unit.is_shown]
         for unit, _ in shown:
@@ -61,6 +69,8 @@ class Root:
         # Ranks may run different numbers of evaluations on weights that stay gathered.
         self._forget_stale_weights(votes or trains or not self._is_evaluating)
         self._is_evaluating = not trains
+        for pool in self.pools.values():
+            pool.rewind()
         for unit, requested in shown:
             if requested or unit.is_gathered:
                 unit.show()
@@ -79,14 +89,23 @@ class Root:
         for unit in units:
             unit.collect_gradients()
         complete = functools.partial(_complete, weakref.ref(self))
+        is_captured = is_capturing(self._device)
         for mesh, groups in _by_mesh(self.groups()).items():
             all_gradients = _gradients_of(groups)
             used = self._exchange_usage(mesh, groups, all_gradients)
             for gradients in all_gradients:
+                if is_captured:  # no read could complete the gradients of a replay
+                    gradients.reduce_all()
                 gradients.catch_up()
             mesh.backend.step_finished()
             for gradients, bits in zip(all_gradients, used, strict=True):
                 gradients.end_backward(bits, complete)
+        self.finish_reading_host()
+
+    def finish_reading_host(self) -> None:
+        """Gathers read offloaded weights on the host, where the user may now change them."""
+        if self._device.type != "cpu" and any(unit.settings.offload for unit in self.units()):
+            streams_for(self._device).wait_for_gathers_on_host()
 
     def finalize_backward(self) -> Finalization:
         """Release and start reducing, as the last backward would have with today's settings."""
@@ -119,6 +138,31 @@ class Root:
     def restart(self) -> None:
         """Forget all that ranks had agreed on, since they may now be other ranks."""
         self._inventory, self.pools, self._suffix = None, {}, None
+        self._is_captured = False
+
+    def _begin_capture(self) -> None:
+        """A replay runs no Python, so from now on nothing gathered outlasts a pass."""
+        groups = self.groups()
+        if self._inventory is None or self._inventory.is_outdated():
+            raise RuntimeError(
+                "A CUDA graph cannot capture a model's first forward, or the first after a change "
+                "to it, which set it up. Run a few steps before the capture."
+            )
+        if any(group.settings.offload for group in groups):
+            raise RuntimeError(
+                "A CUDA graph cannot capture a model with CPU offload, whose steps wait on the "
+                "host. Drop offload_policy, or run without a graph."
+            )
+        if any(each.awaits_reduction for each in _gradients_of(groups)):
+            raise RuntimeError(
+                "This model holds gradients that have not been reduced, which each replay of a "
+                "CUDA graph would add again. Call zero_grad() before the capture."
+            )
+        self._is_captured = True
+        for pool in self.pools.values():
+            pool.leave_to_graph()
+        for group in groups:
+            group.master.changes_unseen = True
 
     def _finish_finalization(self) -> None:
         if self._finalization is not None:
@@ -146,7 +190,8 @@ class Root:
             unit.release()
             unit.groups = split_by_dtype(unit.groups)
         for backend in dict.fromkeys(group.mesh.backend for group in self.groups()):
-            self.pools[backend] = shared_pool(backend)
+            if not (self._is_captured and backend in self.pools):
+                self.pools[backend] = shared_pool(backend)
         self._suffix = self._suffix if self._suffix is not None else _model_suffix(top.mesh)
         for unit in inventory.units:
             self._prepare_groups(unit)

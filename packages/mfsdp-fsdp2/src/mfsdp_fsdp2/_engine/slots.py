@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from mfsdp_comm import Backend
 
-from .streams import InFlight
+from .streams import InFlight, LastStream
 
 _Views = TypeVar("_Views")
 _ALIGNMENT = 256
@@ -24,6 +25,12 @@ class Slot:
         # Peers may read the slot until this ends, so the next holder waits for it.
         self.last_use: InFlight | None = None
         self._views: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._last_stream = LastStream(memory.device)
+
+    def use(self) -> None:
+        """Call before the current stream touches the slot: another may still be reading it."""
+        if (stream := self._last_stream.hand_over()) is not None:
+            self.memory.record_stream(stream)
 
     def views(self, holder: Any, build: Callable[[torch.Tensor], _Views]) -> _Views:
         """`holder`'s views of this memory, built once so that a steady step slices nothing."""
@@ -43,7 +50,9 @@ class SlotPool:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._free: list[Slot] = []  # longest unused first
-        self._all: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self._all: weakref.WeakKeyDictionary[Slot, int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
+        self.is_captured = False
 
     @property
     def nbytes(self) -> int:
@@ -72,6 +81,7 @@ class SlotPool:
             return self._allocate(_slot_size(nbytes))
         slot = min(fitting, key=lambda slot: (slot.nbytes, slot.content is not None))
         self._free.remove(slot)
+        slot.use()
         if slot.last_use is not None:
             slot.last_use.wait()
         slot.content = slot.last_use = None
@@ -88,11 +98,25 @@ class SlotPool:
 
     def give_back(self, slot: Slot, content: Hashable | None = None) -> None:
         slot.content = content
+        if slot.last_use is not None and slot.last_use.is_over:
+            slot.last_use = None
         self._free.append(slot)
+
+    def rewind(self) -> None:
+        """Start a step as the last one started, so that each group gets the same addresses."""
+        self._free.sort(key=self._all.__getitem__)
+        for slot in self._free:
+            slot.content = None
+
+    def leave_to_graph(self) -> None:
+        """A graph's replays write these slots unseen, so no other model may have them."""
+        self.is_captured = True
+        if _pools.get(self._backend) is self:
+            del _pools[self._backend]
 
     def _allocate(self, nbytes: int) -> Slot:
         slot = Slot(self._backend.allocate(nbytes, torch.uint8))
-        self._all.add(slot)
+        self._all[slot] = next(self._numbers)
         return slot
 
 

@@ -15,7 +15,7 @@ from .timing import DeviceWaits, HostWaits, Waits, traced
 class InFlight:
     """Work on a side stream that ends in a collective. Waiting orders the current stream."""
 
-    __slots__ = ("_join", "_subject", "_transition", "_waits")
+    __slots__ = ("_join", "_subject", "_transition", "_waits", "is_over")
 
     def __init__(
         self,
@@ -26,12 +26,21 @@ class InFlight:
     ) -> None:
         self._transition, self._join = transition, join
         self._subject, self._waits = subject, waits
+        self.is_over = False
 
     def wait_readable(self) -> Any:
+        # On a device a second wait, in the next step, would be one that a graph cannot capture.
+        if self._join is not None:
+            return self._finish()
         return self._await(self._transition.wait_readable)
 
     def wait(self) -> Any:
-        return self._await(self._transition.wait)
+        return self._finish()
+
+    def _finish(self) -> Any:
+        result = self._await(self._transition.wait)
+        self.is_over = True
+        return result
 
     def _await(self, wait: Callable[[], Any]) -> Any:
         if (join := self._join) is not None:
@@ -74,7 +83,9 @@ class Streams:
         stream, other = self.side(side), module.current_stream()
         if inline:
             stream, other = other, stream
-        stream.wait_stream(other)
+            follow(other)
+        else:
+            stream.wait_stream(other)
         with module.stream(stream):
             if copy_in is not None:
                 traced("copy in", subject, copy_in)
@@ -113,6 +124,47 @@ class Streams:
 @functools.cache
 def streams_for(device: torch.device) -> Streams:
     return Streams(None if device.type == "cpu" else torch.get_device_module(device))
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+
+def follow(earlier: torch.Stream | None) -> bool:
+    """Order the current stream after all that `earlier` holds. Returns whether they differ."""
+    if earlier is None or earlier == (current := torch.accelerator.current_stream(earlier.device)):
+        return False
+    if is_capturing(earlier.device):
+        with earlier:
+            # A capture may not wait for work from before it, and starts only once that is done.
+            if not is_capturing(earlier.device):
+                return True
+    current.wait_stream(earlier)
+    return True
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the current stream's work goes into a CUDA graph."""
+    if device.type == "cpu":
+        return False
+    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)
+    return bool(ask())
+
+
+class LastStream:
+    """The stream that last used some memory. With one compute stream, this never adds a wait."""
+
+    __slots__ = ("_device", "_stream")
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, current_stream(device)
+
+    def hand_over(self) -> torch.Stream | None:
+        """Make it the current stream's turn. Returns that stream, if it is another than before."""
+        if not follow(self._stream):
+            return None
+        self._stream = current_stream(self._device)
+        return self._stream
 
 
 def _in_turn(first: Callable[[], None], second: Callable[[], Any]) -> Any:

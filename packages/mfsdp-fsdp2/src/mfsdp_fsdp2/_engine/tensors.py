@@ -12,24 +12,32 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 _LEAVES = (str, bytes, int, float, type, type(None), nn.Module)
+_Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
-def map_tensors(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def move_tensors(value: Any, device: torch.device) -> Any:
+    """As in FSDP2, a dataclass keeps its tensors where they are, such as offsets on the CPU."""
+    return map_tensors(value, lambda tensor: tensor.to(device), in_dataclasses=False)
+
+
+def map_tensors(value: Any, convert: _Convert, in_dataclasses: bool = True) -> Any:
     """`value` with its tensors converted. Containers in which nothing changed are not copied."""
     if isinstance(value, torch.Tensor):
         return convert(value)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-        return value._replace(data=convert(value.data))
+        data, sizes, *indices = value
+        indices = map_tensors(indices, convert)
+        return type(value)(convert(data), sizes, *indices)
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(item, convert) for item in value]
+        items = [map_tensors(item, convert, in_dataclasses) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
-        return _replace(value, dict(value), convert, type(value).__setitem__)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _replace(value, dict(value), convert, type(value).__setitem__, in_dataclasses)
+    if in_dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-        return _replace(value, fields, convert, object.__setattr__)
+        return _replace(value, fields, convert, object.__setattr__, in_dataclasses)
     return value
 
 
@@ -56,12 +64,13 @@ def all_tensors(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tens
 def _replace(
     container: Any,
     items: dict[Any, Any],
-    convert: Callable[[torch.Tensor], torch.Tensor],
+    convert: _Convert,
     assign: Callable[[Any, Any, Any], None],
+    in_dataclasses: bool,
 ) -> Any:
     result = container
     for key, old in items.items():
-        if (new := map_tensors(old, convert)) is not old:
+        if (new := map_tensors(old, convert, in_dataclasses)) is not old:
             result = copy.copy(container) if result is container else result
             assign(result, key, new)
     return result

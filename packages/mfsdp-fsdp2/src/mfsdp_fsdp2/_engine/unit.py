@@ -15,6 +15,7 @@ from .mesh import DataParallel
 from .optimizer_guard import lingering
 from .parameter import ManagedParameter, Site
 from .settings import Settings
+from .streams import current_stream, follow
 
 if TYPE_CHECKING:
     from .root import Root
@@ -49,6 +50,8 @@ class Unit:
         self.is_shown = False  # the modules hold the gathered parameters
         self.is_suspended = False  # the modules hold full_parameters()'s copies
         self.has_new_gradients = False
+        self.gradient_streams: set[torch.Stream | None] = set()  # that autograd made those on
+        self.moves_inputs = False  # to the device, in the last forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise RuntimeError(
@@ -126,8 +129,11 @@ class Unit:
     def collect_gradients(self, keep: bool = True) -> None:
         if self.has_new_gradients:
             self.has_new_gradients = False
+            is_foreign = any([follow(each) for each in self.gradient_streams])
+            self.gradient_streams.clear()
+            stream = current_stream(self.mesh.device) if is_foreign else None
             for group in self.groups:
-                group.collect_gradients(keep)
+                group.collect_gradients(keep, stream)
 
     def discard_gradients(self) -> None:
         """Drop what a failed backward left half done."""
