@@ -64,6 +64,11 @@ def test_kernels_give_the_cpus_values():
     torch.testing.assert_close(run("sim"), run("cpu"))
 
 
+def test_a_conjugate_view_is_read_as_one():
+    z = torch.tensor([1 + 2j], device="sim")
+    assert (z * z.conj()).tolist() == [5]
+
+
 def test_new_memory_holds_nans():
     assert torch.empty(3, device="sim").isnan().all()
 

@@ -238,5 +238,7 @@ def register():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
         for op, function in own.items():
             operators.impl(op, function, "PrivateUse1")
+        for key in ("Conjugate", "Negative"):  # which would resolve it with another copy, forever
+            operators.impl("_copy_from", torch.library.fallthrough_kernel, key)
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             operators.impl("scaled_dot_product_attention", _attention, key)
