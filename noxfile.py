@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".nox" / "dev"
 BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
+PROBES = ROOT / "tests" / "gpu_probes"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
@@ -163,7 +164,7 @@ def chart(session: nox.Session) -> None:
 
 @nox.session
 def nvidia(session: nox.Session) -> None:
-    """Test on this machine's NVIDIA GPUs, with its own torch. Arguments go to pytest."""
+    """Probe this machine's NVIDIA GPUs, with its own torch. `-- --help` lists the options."""
     run_on_devices(session, "nvidia")
 
 
@@ -171,6 +172,12 @@ def nvidia(session: nox.Session) -> None:
 def amd(session: nox.Session) -> None:
     """Test on this machine's AMD GPUs, with its own torch and MORI. Arguments go to pytest."""
     run_on_devices(session, "amd")
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Fill wheels/, so that `nvidia` and `amd` need no network. Arguments go to `pip download`."""
+    session.run(machines_python(), PROBES / "installing.py", *session.posargs)
 
 
 def test_framework(session: nox.Session, name: str) -> None:
@@ -187,23 +194,12 @@ def test_framework(session: nox.Session, name: str) -> None:
 
 
 def run_on_devices(session: nox.Session, vendor: str) -> None:
-    """Our packages go into a folder of their own, so the machine's Python stays as it is."""
-    python = os.environ.get("PYTHON") or "python3"
-    build = "hip" if vendor == "amd" else "cuda"
-    probe = f"import torch; print('usable', bool(torch.version.{build}), torch.cuda.is_available())"
-    answer = session.run(python, "-c", probe, silent=True, success_codes=[0, 1], log=False)
-    if "usable True True" not in str(answer):
-        session.error(
-            f"{python} has no torch that finds an {vendor.upper()} GPU. Run this on a machine "
-            "with one, and set PYTHON to the interpreter that you train with"
-        )
-    folder = ROOT / ".nox" / vendor
-    pip = [python, "-m", "pip", "install", "--upgrade", "--target", folder, "-c", CONSTRAINTS]
-    session.run(*pip, "--no-deps", *PACKAGES, silent=True)
-    session.run(*pip, "pytest", "pytest-timeout", "safetensors", "click", "tqdm", silent=True)
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    pytest = [python, "-m", "pytest", "tests/test_vendor_devices.py", "-m", vendor, "-rs"]
-    session.run(*pytest, *session.posargs, env={"PYTHONPATH": path, "MFSDP_TEST_GPU": vendor})
+    session.chdir(session.invoked_from)  # Relative paths are the caller's.
+    session.run(machines_python(), PROBES, "--vendor", vendor, *session.posargs)
+
+
+def machines_python() -> str:
+    return os.environ.get("PYTHON") or "python3"
 
 
 def download_mori(session: nox.Session) -> Path:
