@@ -45,6 +45,7 @@ require_names(
     torch._compile._disable_dynamo
     torch._foreach_copy_
     torch._foreach_norm
+    torch._foreach_zero_
     torch._guards.CompileContext.try_get
     torch._ops.OpOverload
     torch.autograd.Variable._execution_engine.queue_callback
