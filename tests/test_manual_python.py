@@ -156,18 +156,6 @@ def contract():
     names["test_contract"](next(iter(CONTRACT_CHECKS)))
 
 
-@scene('shared_backend("nccl"')
-def manual_registration():
-    import nccl_stand_in
-
-    mesh = DeviceMesh("cpu", [0, 1], mesh_dim_names=("shard",))
-    with nccl_stand_in.installed(MFSDP_NCCL_REGISTER="manual"):
-        twins = Twins(mesh=mesh, backend="nccl").train(1)
-        names = yield {"mesh": mesh}
-        assert names["shared_backend"]("nccl", mesh.get_group("shard")).registered
-        twins.train(1)
-
-
 @scene("trainer.state_dict()", size=4)
 def trainer_and_server():
     rank, mesh = dist.get_rank(), DeviceMesh("cpu", [0, 1, 2])

@@ -111,6 +111,22 @@ def test_eager_steps_may_follow_replays():
 
 
 @on_devices(2)
+def test_a_captured_evaluation_may_replay_between_a_forward_and_its_backward():
+    twins = warmed_up(lambda: Net(4))
+    x = twins.batch(0)
+    with torch.no_grad():
+        graph, _ = capture(lambda: twins.model(x, [1, 0]))
+
+    def loss(model, x, rank):
+        value = square_loss(model, x, rank)
+        if model is twins.model:
+            graph.replay()
+        return value
+
+    twins.train(1, loss)
+
+
+@on_devices(2)
 def test_a_captured_optimizer_alone_reaches_weights_that_stay_gathered():
     twins = warmed_up(lambda: Net(2), strategy="zero2")
     twins.backward()

@@ -22,7 +22,7 @@ from .registration import Registration
 from .routes import routes_for
 from .settings import Settings
 from .slots import Slot, SlotPool
-from .streams import InFlight, follow, streams_for
+from .streams import InFlight, follow, is_capturing, streams_for
 from .timing import Waits
 
 _serials = itertools.count()
@@ -162,6 +162,8 @@ class Group:
                 self.slot.use()
                 follow(reader)
             self.weights.release()
+        if self.master.changes_unseen and not is_capturing(self.mesh.device):
+            reusable = False  # a replay may overwrite the slot meanwhile
         self.weight_pool.give_back(self.slot, self._content if reusable else None)
         self.slot, self._views, self._readable = None, None, False
 
