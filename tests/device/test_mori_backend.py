@@ -80,7 +80,6 @@ def test_training_matches_an_unsharded_run(setup, wait):
     with installed(**options, MFSDP_MORI_WAIT=wait) as mori, small_slices():
         trainer = Trainer("mori", device_mesh()).train(1)
         gathers = mori.calls["gather"]
-        trainer.twins.device = DEVICE
         trainer.train(1).twins.evaluate(torch.inference_mode)
         assert mori.calls["gather"] >= gathers + 8
         x = torch.ones(3, WIDTH, device=DEVICE)
