@@ -48,6 +48,11 @@ def step_plain(twins, batches, loss=square_loss):
     """One step of the oracle on every rank's batch. Returns this rank's loss."""
     losses = [twins.run_plain(loss, x, rank) for rank, x in enumerate(batches)]
     sum(losses).backward()
-    twins.plain_optimizer.step()
+    step_unseen(twins.plain_optimizer)
     twins.plain_optimizer.zero_grad()
     return losses[twins.rank].detach()
+
+
+def step_unseen(optimizer):
+    """Without torch's hooks: any step that the engine sees makes it gather all weights again."""
+    type(optimizer).step.__wrapped__(optimizer)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from device_harness import device_mesh, gpu, on_devices
-from device_training import step_plain, train_unwatched, twins_on_device
+from device_training import step_plain, step_unseen, train_unwatched, twins_on_device
 from fsdp_harness import BF16, Net, assert_same, square_loss
 from mfsdp_fsdp2 import MXFP8, CPUOffloadPolicy
 from test_quantized_gather import QuantizedTwins
@@ -134,7 +134,7 @@ def test_a_captured_optimizer_alone_reaches_weights_that_stay_gathered():
     for _ in range(2):
         twins.evaluate()
         graph.replay()
-        twins.plain_optimizer.step()
+        step_unseen(twins.plain_optimizer)
     twins.evaluate()
 
 
@@ -151,7 +151,7 @@ def test_replays_leave_another_models_weights_alone():
 
 
 @pytest.mark.parametrize("strategy", ["zero3", "zero2"])
-@pytest.mark.parametrize("blocks", [3, 4])
+@pytest.mark.parametrize("blocks", [2, 5])
 @on_devices(2)
 def test_each_weight_has_the_same_address_in_every_steady_step(blocks, strategy):
     twins, steps = twins_on_device(lambda: Net(blocks), strategy=strategy).train(1), []

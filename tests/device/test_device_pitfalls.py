@@ -25,7 +25,7 @@ from vendor_suite import two_lane_net
 
 class Counting(Block):
     def forward(self, x, lengths):
-        return super().forward(x) * float(lengths.numpy().mean())
+        return super().forward(x * float(lengths.numpy().mean()))
 
 
 class PassesLengths(Net):

@@ -114,7 +114,7 @@ def test_offload(name):
 @pytest.mark.parametrize("gathered_by", ["backward", "unshard", "async unshard"])
 @on_devices(2)
 def test_the_host_may_edit_offloaded_weights_after_any_gather(gathered_by):
-    twins = twins_on_device(small_net, offload_policy=CPUOffloadPolicy()).train(1)
+    twins = twins_on_device(lambda: Net(6), offload_policy=CPUOffloadPolicy()).train(1)
     if gathered_by == "backward":
         twins.model.requires_grad_(False)  # so that no gradient's copy makes the host wait
         square_loss(twins.model, twins.batch(0).requires_grad_(), 0).backward()
