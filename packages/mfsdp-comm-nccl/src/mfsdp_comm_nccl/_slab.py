@@ -41,7 +41,8 @@ class Slab:
         # Attributes die in this order: the pool can give back only memory that is free.
         self._storage = storage
         self.pool = pool
-        _held.add(self)
+        if pool is not None:
+            _held.add(self)
 
     def release(self) -> None:
         """Let the memory go with its last user."""
