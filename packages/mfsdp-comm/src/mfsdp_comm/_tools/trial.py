@@ -8,6 +8,7 @@ from mfsdp_comm._backend import Backend, Handle
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _PERIOD = 251  # Prime, so that misplaced data shows, and small, so that float32 sums are exact.
+_NOISE_PERIOD = 1_000_003  # Also prime. Drawing gigabytes on a CPU would take seconds.
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,11 @@ class Trial:
     def _expected(self, seed: int) -> torch.Tensor:
         if self.kind == "all_gather":
             # Any bits at all, NaNs among them. Drawn on the CPU, where all GPU models agree.
-            noise = torch.empty(self.whole.nbytes // 8 + 1, dtype=torch.int64)
+            words = self.whole.nbytes // 8 + 1
+            noise = torch.empty(min(words, _NOISE_PERIOD), dtype=torch.int64)
             noise.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
-            return _bits(noise)[: self.whole.nbytes].to(self.whole.device).view(self.whole.dtype)
+            noise = noise.to(self.whole.device).repeat(-(-words // len(noise)))
+            return _bits(noise)[: self.whole.nbytes].view(self.whole.dtype)
         total = self._ramp(seed) * sum(map(_weight, range(self.world_size)))
         return self.own(total) if self.kind == "reduce_scatter" else total
 
