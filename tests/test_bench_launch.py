@@ -1,4 +1,4 @@
-"""The training benchmarks on CPU: under torchrun, on fake ranks, and what they refuse."""
+"""The benchmarks on CPU: under torchrun, on fake ranks, and what they refuse."""
 
 import json
 import math
@@ -8,10 +8,12 @@ import pytest
 import torch
 from bench_commands import output_of, run_on_two_nodes, run_under_torchrun
 from click.testing import CliRunner
-from mfsdp_comm._tools.bench import llama_8b
+from mfsdp_comm._cli import main as comm_command
+from mfsdp_comm._tools.bench import cluster, llama_8b
 from mfsdp_fsdp2._bench.llama import outline_llama
 from mfsdp_fsdp2._bench.workloads import WORKLOADS
 from mfsdp_fsdp2._cli import main
+from mfsdp_reshard._cli import main as reshard_command
 
 SMALL = "--workload many-small --layers 1 --json"
 
@@ -47,6 +49,40 @@ def test_growth_under_torchrun():
     report = json.loads(output_of(done))
     assert (report["ranks"], report["training_ranks"]) == (4, 2)
     assert [each["layers"] for each in report["fsdp2_depths"]] == [1, 10]
+
+
+def test_collectives_under_torchrun():
+    done = run_under_torchrun("mfsdp-comm bench --device cpu --size 4K --seconds 1e-3 --json")
+
+    report = json.loads(output_of(done))
+    assert (report["ranks"], len(report["results"])) == (2, 6)
+
+
+def test_resharding_several_cases_on_two_nodes():
+    line = "mfsdp-reshard bench --case large --case llama-8b --shrink 32 --repeats 1 --json"
+
+    first, second = map(output_of, run_on_two_nodes(line))
+
+    assert (list(json.loads(first)["milliseconds"]), second) == (["large", "llama-8b"], "")
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "status", "phrase"),
+    [
+        (comm_command, "--workload llama-8b", 1, "smaller messages with --size"),
+        (comm_command, "--workload llama-8b --size 4K", 2, "Leave out --size"),
+        (reshard_command, "--case llama-8b", 1, "needs about 75 GiB on this host, which has 8"),
+    ],
+)
+def test_collectives_and_resharding_refuse_with_a_cure(
+    command, options, status, phrase, monkeypatch
+):
+    monkeypatch.setattr(cluster, "_host_bytes", lambda: 8 * 2**30)
+
+    result = CliRunner().invoke(command, f"bench --device cpu {options}".split())
+
+    assert result.exit_code == status
+    assert phrase in result.stderr
 
 
 def test_bf16_is_close_to_fp32_but_not_the_same(monkeypatch):

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import torch
 from click.testing import CliRunner
 from mfsdp_reshard._cli import main
 
@@ -104,3 +105,19 @@ def test_the_benchmark_times_every_rival():
         "redistribute",
     } <= times.keys()
     assert min(times.values()) > 0
+
+
+def test_the_benchmark_moves_llamas_tensors_between_any_number_of_ranks():
+    arguments = "bench --case llama-8b --shrink 32 --ranks 3 --repeats 1"
+    result = CliRunner().invoke(main, arguments.split(), catch_exceptions=False)
+
+    assert result.exit_code == 0
+    assert "3 ranks of one thread" in result.stdout and "redistribute" in result.stdout
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="There is a GPU")
+def test_the_benchmark_refuses_an_absent_device():
+    result = CliRunner().invoke(main, ["bench", "--device", "cuda"])
+
+    assert result.exit_code == 1
+    assert "sees no cuda device" in result.stderr
