@@ -65,7 +65,7 @@ class Cluster:
             return values
         name = self.unique_name()
         keys = [f"{name}/{rank}" for rank in range(self.size)]
-        self._store.multi_set([keys[self.job.rank]], [pickle.dumps(values)])
+        self._store.set(keys[self.job.rank], pickle.dumps(values))  # type: ignore[arg-type]
         return [value for theirs in self._store.multi_get(keys) for value in pickle.loads(theirs)]
 
     def require_room(self, workload: str, bytes_per_rank: float, cure: str) -> None:

@@ -12,12 +12,12 @@ from mfsdp_comm._tools.bench import llama_8b
 class Message(NamedTuple):
     kind: str
     dtype: torch.dtype
-    count: int  # Elements for each rank.
+    shard_numel: int
     per_step: int = 0  # How often a training step sends it.
 
     @property
     def shard_bytes(self) -> int:
-        return self.count * self.dtype.itemsize
+        return self.shard_numel * self.dtype.itemsize
 
 
 def of_sizes(kinds: Sequence[str], sizes: Sequence[int], ranks: int) -> list[Message]:
