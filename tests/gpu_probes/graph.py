@@ -38,9 +38,14 @@ def captured_step(rank, engine):
         loss = step(twins.model, twins.optimizer)
     for replay in range(REPLAYS):
         x.copy_(batch(1 + replay))
+        expected = step(twins.plain, twins.plain_optimizer)
+        if evaluates := replay % 2:
+            with torch.no_grad():
+                twins.model(x)  # The replay runs no Python, and makes any weights kept here stale.
         graph.replay()
-        assert_same(loss, step(twins.plain, twins.plain_optimizer), f"the loss of replay {replay}")
+        assert_same(loss, expected, f"the loss of replay {replay}")
+        if evaluates:
+            with torch.no_grad():
+                assert_same(twins.model(x), twins.plain(x), "an evaluation after a replay")
         twins.assert_weights()
-        if replay % 2:
-            twins.evaluate()  # A replay runs no Python, so weights cached before it are stale.
     twins.train(1)
