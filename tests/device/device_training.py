@@ -38,21 +38,21 @@ def train_unwatched(twins, steps=3, loss=square_loss, guard=no_host_wait):
             twins.optimizer.step()
             twins.optimizer.zero_grad()
     for actual, each in zip(losses, batches, strict=True):
-        expected = step_plain(twins, each, loss)
+        expected = step_plain(twins, each, loss, step=lambda optimizer: optimizer.step())
         torch.testing.assert_close(actual, expected, **twins.tolerance)
     twins.assert_weights()
     return twins
 
 
-def step_plain(twins, batches, loss=square_loss):
-    """One step of the oracle on every rank's batch. Returns this rank's loss."""
-    losses = [twins.run_plain(loss, x, rank) for rank, x in enumerate(batches)]
-    sum(losses).backward()
-    step_unseen(twins.plain_optimizer)
-    twins.plain_optimizer.zero_grad()
-    return losses[twins.rank].detach()
-
-
 def step_unseen(optimizer):
     """Without torch's hooks: any step that the engine sees makes it gather all weights again."""
     type(optimizer).step.__wrapped__(optimizer)
+
+
+def step_plain(twins, batches, loss=square_loss, step=step_unseen):
+    """One step of the oracle on every rank's batch. Returns this rank's loss."""
+    losses = [twins.run_plain(loss, x, rank) for rank, x in enumerate(batches)]
+    sum(losses).backward()
+    step(twins.plain_optimizer)
+    twins.plain_optimizer.zero_grad()
+    return losses[twins.rank].detach()

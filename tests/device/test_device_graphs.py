@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from device_harness import device_mesh, gpu, on_devices
+from device_harness import DEVICE, device_mesh, gpu, on_devices
 from device_training import step_plain, step_unseen, train_unwatched, twins_on_device
 from fsdp_harness import BF16, Net, assert_same, square_loss
 from mfsdp_fsdp2 import MXFP8, CPUOffloadPolicy
@@ -92,7 +92,11 @@ def test_each_replay_quantizes_again():
     twins = warmed_up(MXFP8(), kind=QuantizedTwins)
     with torch.no_grad():
         twins.model(twins.batch(0))
-    Captured(twins).train()
+    captured = Captured(twins).train(2)
+    twins.model.to(DEVICE)  # The next forward sets the model up again, with new caches.
+    with torch.no_grad():
+        twins.model(twins.batch(0))
+    captured.train(1)
 
 
 @on_devices(2)
@@ -136,6 +140,34 @@ def test_a_captured_optimizer_alone_reaches_weights_that_stay_gathered():
         graph.replay()
         step_unseen(twins.plain_optimizer)
     twins.evaluate()
+
+
+@on_devices(2)
+def test_a_captured_optimizer_alone_gets_reduced_gradients():
+    twins = warmed_up(lambda: Net(2), strategy="zero1")
+    twins.backward()
+    with pytest.raises(RuntimeError, match="not been reduced"):
+        capture(twins.optimizer.step)
+    twins.assert_gradients()
+    graph, _ = capture(twins.optimizer.step)
+    for _ in range(2):
+        twins.zero_grad(set_to_none=False)
+        twins.backward()
+        graph.replay()
+        step_unseen(twins.plain_optimizer)
+    twins.assert_weights()
+
+
+@on_devices(2)
+def test_part_of_a_forward_cannot_be_captured():
+    twins = warmed_up(lambda: Net(2))
+    x, model = twins.batch(0), twins.model
+    with (
+        model.head.register_forward_pre_hook(lambda *_: capture(lambda: model.blocks[1](x))),
+        pytest.raises(RuntimeError, match=r"'blocks\.1' apart from the forward"),
+    ):
+        model(x)
+    twins.train(1)
 
 
 @on_devices(2)

@@ -65,25 +65,29 @@ def test_one_model_evaluates_on_two_streams_at_once(strategy):
 
 
 class Towers(Net):
-    def __init__(self):
+    def __init__(self, unshards):
         super().__init__(4)
-        self.side = gpu.Stream()
+        self.side, self.unshards = gpu.Stream(), unshards
 
     def forward(self, x):
         x = self.first(x)
+        if self.unshards and hasattr(self.blocks[0], "unshard"):
+            self.blocks[0].unshard()  # on the main stream
         with forked(self.side):
             x.record_stream(self.side)
-            left = self.blocks[1](self.blocks[0](x))
-        right = self.blocks[3](self.blocks[2](x))
+            left = self.blocks[0](x) if self.unshards else self.blocks[1](self.blocks[0](x))
+        right = self.blocks[3](self.blocks[2](self.blocks[1](x) if self.unshards else x))
         gpu.current_stream().wait_stream(self.side)
         left.record_stream(gpu.current_stream())
         return self.head(left * right)
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "zero1"])
+@pytest.mark.parametrize(
+    "strategy, unshards", [("zero3", False), ("zero3", True), ("zero1", False)]
+)
 @on_devices(2)
-def test_units_of_one_model_train_on_different_streams(strategy):
-    twins = twins_on_device(Towers, strategy=strategy)
+def test_units_of_one_model_train_on_different_streams(strategy, unshards):
+    twins = twins_on_device(lambda: Towers(unshards), strategy=strategy)
     slow_down(twins.model)
     train_unwatched(twins.train(1))
 

@@ -135,20 +135,18 @@ def test_quantized_gathers(format):
     train_unwatched(twins, 1)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"mp_policy": BF16}, {"reshard_after_forward": 2}], ids=str
-)
+@pytest.mark.parametrize("name", ["zero3", "bf16"])
 @on_devices(2, 4)
-def test_stock_fsdp2_through_attach(options):
-    if options.get("reshard_after_forward", 0) < dist.get_world_size():
-        twins = twins_on_device(unequal_net, shard_stock, backend="torch", **options)
-        train_unwatched(twins.train(1))
-
-
-@on_devices(4)
-def test_stock_hsdp_through_attach():
-    twins = twins_on_device(unequal_net, shard_stock, backend="torch", mesh=device_mesh(2, 2))
+def test_stock_fsdp2_through_attach(name):
+    twins = twins_on_device(unequal_net, shard_stock, backend="torch", **OPTIONS[name])
     train_unwatched(twins.train(1))
+
+
+@pytest.mark.parametrize("name", ["hsdp", "smaller mesh after forward"])
+@on_devices(4)
+def test_stock_fsdp2_through_attach_on_two_axes(name):
+    options = {"mesh": device_mesh(2, 2)} if name == "hsdp" else {"reshard_after_forward": 2}
+    train_unwatched(twins_on_device(unequal_net, shard_stock, backend="torch", **options).train(1))
 
 
 @pytest.mark.parametrize("kernels", ["foreach", "fused"])

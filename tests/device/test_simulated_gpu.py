@@ -69,6 +69,15 @@ def test_a_conjugate_view_is_read_as_one():
     assert (z * z.conj()).tolist() == [5]
 
 
+def test_a_kernel_takes_no_cpu_tensor_that_cuda_would_refuse():
+    x = ones()
+    assert (x * torch.tensor(2.0))[torch.tensor([1])].tolist() == [2]
+    with pytest.raises(RuntimeError, match="same device"):
+        x.index_select(0, torch.tensor([1]))
+    with pytest.raises(RuntimeError, match="device"):
+        torch.mul(x[0], 2, out=torch.tensor(0.0))
+
+
 def test_new_memory_holds_nans():
     assert torch.empty(3, device="sim").isnan().all()
 
@@ -293,6 +302,8 @@ def reduce_without_the_peer():
         event.synchronize()
     dist.group.WORLD._get_backend(torch.device("sim")).abort()
     event.synchronize()
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        dist.all_reduce(ones())
 
 
 def test_a_missing_peer_hangs_the_device_until_the_group_is_aborted():

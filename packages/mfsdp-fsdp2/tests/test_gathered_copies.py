@@ -114,6 +114,31 @@ def test_ranks_evaluate_different_numbers_of_batches_on_gathered_weights(how):
     twins.train(1)
 
 
+@on_ranks()
+def test_one_rank_evaluates_a_gathered_model_between_anothers_forward_and_backward():
+    student, teacher = Twins().train(1), Twins(reshard_after_forward=False)
+    teacher.evaluate()
+
+    def loss(model, x, rank):
+        value = model(x).square().mean()
+        if model is student.model and rank == 0:
+            teacher.evaluate()
+        return value
+
+    student.backward(loss)
+    student.assert_gradients()
+
+
+@on_ranks()
+def test_an_optimizer_of_meta_parameters_still_steps_once_something_is_sharded():
+    fully_shard(nn.Linear(2, 2))
+    parameter = nn.Parameter(torch.empty(3, device="meta"))
+    parameter.grad = torch.empty_like(parameter)
+    optimizer = torch.optim.AdamW([parameter])
+    optimizer.step()
+    assert optimizer.state[parameter]["step"] == 1
+
+
 @pytest.mark.parametrize("options", [{"strategy": "zero2"}, {"quantize": MXFP8()}], ids=str)
 @on_ranks()
 def test_writes_that_no_version_counter_sees_reach_the_next_forward(options):

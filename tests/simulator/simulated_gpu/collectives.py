@@ -58,7 +58,7 @@ class Communicator(native.Backend):
         self.options = types.SimpleNamespace(_timeout=options.timeout)
         self.global_ranks = options.global_ranks_in_group or list(range(options.group_size))
         self.lane = Lane()
-        self.has_started = self._is_stuck = False
+        self.has_started = self._is_stuck = self._is_aborted = False
         self._wire = Wire(options.store, self.rank(), self.size(), options.timeout)
         self._batch = None
         # Where the world is bound to a device, torch splits its communicator to make others.
@@ -71,6 +71,10 @@ class Communicator(native.Backend):
         if not self.has_started:
             (self._parent or self)._meet("a split" if self._parent else "the start")
             self.has_started = True
+
+    def abort(self):
+        self._is_aborted = True
+        super().abort()
 
     def eager_connect_single_device(self, device):
         self.start()
@@ -128,6 +132,8 @@ class Communicator(native.Backend):
         return self.transfer(batch.sends, batch.receives)
 
     def _issue(self, name, inputs, outputs, run, seconds, is_async):
+        if self._is_aborted:
+            raise dist.DistBackendError("The communicator was aborted.")
         if self._is_stuck:
             return self.lane.issue(name, inputs, outputs, lambda *_: native.hang(), 0, is_async)
         return self.lane.issue(name, inputs, outputs, run, seconds, is_async)

@@ -145,5 +145,9 @@ def set_rng_state(new_state, device=None):
     torch.set_rng_state(new_state)
 
 
+def _lazy_init():
+    """Torch 2.11 ignores `synchronize` on a device whose module lacks this."""
+
+
 def _is_in_bad_fork():
     return False

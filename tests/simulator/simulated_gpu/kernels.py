@@ -27,6 +27,7 @@ _FUSED = (
     aten.convolution.default,
     aten.convolution_backward.default,
 )
+_TAKE_CPU_INDICES = ("index", "index_put_", "_index_put_impl_")
 
 
 def is_ours(value):
@@ -95,7 +96,7 @@ class _Call:
             return torch.device("meta" if IS_DRY else "cpu")
         if not isinstance(value, torch.Tensor):
             return value
-        if value.is_cpu and (not value.dim() or "index" in self.name):
+        if value.is_cpu and not is_written and (not value.dim() or self.name in _TAKE_CPU_INDICES):
             self.needs_host |= bool(value.dim())  # indices are copied over, blocking
             return value.clone()  # a graph keeps the value, not the address
         self.device = self.device or value.device

@@ -50,3 +50,4 @@ class DeviceWaits:
             works, peers = self._pending.popleft()
             for work in works:
                 self._line.wait_for(peers, work.is_completed)
+                work.wait()  # A failed operation counts as completed. This raises its error.

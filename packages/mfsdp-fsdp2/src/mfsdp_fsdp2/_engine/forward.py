@@ -13,8 +13,10 @@ import torch
 
 from .. import _torch_compat as compat
 from . import backward
+from .capture import refuse_part_of_pass
 from .faults import spreading_faults
 from .root import Root, root_of
+from .streams import is_capturing
 from .tape import Call, Tape
 from .tensors import all_tensors, map_tensors, move_tensors
 from .unit import Unit, living
@@ -26,6 +28,7 @@ class _Pass:
     def __init__(self, unit: Unit, task: int, trains: bool) -> None:
         self.task, self._trains = task, trains
         self.is_recomputation = task != compat.NO_GRAPH_TASK
+        self.is_captured = is_capturing(unit.mesh.device)
         self.tape = Tape()
         self.caller = _calling_frame()
         self._unit = unit
@@ -98,6 +101,8 @@ def enter(unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Any]:
         backward.recover_if_failed()
         is_outermost = not _running or _running[-1].within.task != task
         within = _Pass(unit, task, grad_enabled) if is_outermost else _running[-1].within
+        if not within.is_captured and is_capturing(unit.mesh.device):
+            refuse_part_of_pass(unit.name)
         within.admit(unit)
         within.drop_wrong_guess(unit)
         unit.start_gather()

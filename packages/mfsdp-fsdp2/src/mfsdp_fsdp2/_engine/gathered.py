@@ -55,11 +55,6 @@ class GatheredParameter(nn.Parameter):
     _aliases: _Aliases  # the group's
     _index: int
     _untracked: dict[int, torch.Tensor]  # the group's `.data` tensors, by index
-    _recorded_streams: set[torch.Stream]  # the group's
-
-    def record_stream(self, stream: torch.Stream) -> None:
-        """The allocator does not own this memory, so the slot's next holder has to wait."""
-        self._recorded_streams.add(stream)
 
     def _guard(self, view: Any) -> Any:
         """Remember a view, so that reading it after the release raises."""
@@ -160,7 +155,8 @@ class GatheredWeights:
         self._recorded_streams: set[torch.Stream] = set()
         for index, tensor in enumerate(self.tensors):
             vars(tensor).update(_index=index, _untracked=self._untracked, _aliases=self._aliases)
-            vars(tensor).update(_recorded_streams=self._recorded_streams)
+            # The allocator does not own this memory, so the slot's next holder has to wait.
+            vars(tensor).update(record_stream=self._recorded_streams.add)
             if tensor.is_floating_point() or tensor.is_complex():
                 tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             vars(tensor)["_mfsdp_gathered"] = True

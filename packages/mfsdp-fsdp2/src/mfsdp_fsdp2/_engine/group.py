@@ -233,9 +233,10 @@ class Group:
         found = list(map(compat.raw_grad.__get__, tensors))
         for tensor in tensors:
             compat.raw_grad.__set__(tensor, None)
-        for gradient in found if reader is not None else ():
-            if gradient is not None and not gradient.is_sparse:
-                compat.local_part(gradient).record_stream(reader)
+        if reader is not None:
+            for gradient in found:
+                if gradient is not None and not gradient.is_sparse:
+                    compat.local_part(gradient).record_stream(reader)
         if keep and self.gradients is not None:
             self.gradients.add(zip(self.parameters, found, strict=True))
 

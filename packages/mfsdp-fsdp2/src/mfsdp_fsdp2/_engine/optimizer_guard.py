@@ -97,7 +97,8 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     global _steps
     _steps += 1
     firsts = (each for group in optimizer.param_groups for each in group["params"][:1])
-    if any(is_capturing(each.device) for each in firsts):
+    accelerator = compat.default_device_type()
+    if any(each.device.type == accelerator and is_capturing(each.device) for each in firsts):
         stepped = _identities(optimizer)
         for master in masters:
             master.changes_unseen |= master.holds_any(stepped)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import operator
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _torch_compat as compat
+from .capture import check_capturable, check_reduced, refuse_part_of_pass
 from .faults import agree, first_difference, raise_together, spreading_faults
 from .finalization import Finalization
 from .gradients import Gradients
@@ -39,6 +41,8 @@ class Root:
         self._device = unit.mesh.device
         self._last_stream = LastStream(self._device)
         self._is_captured = False  # in a CUDA graph, which the user may replay at any time
+        self._setup_is_in_graph = False  # captured since the last set-up
+        self._kept_for_graph: list[object] = []
         self.waits = streams_for(self._device).new_waits()
 
     def units(self) -> list[Unit]:
@@ -52,7 +56,7 @@ class Root:
         units = self.units()
         if any(unit.users for unit in units):
             return
-        if is_capturing(self._device):
+        if captures := is_capturing(self._device):
             self._begin_capture()
         elif not self._is_captured and any(pool.is_captured for pool in self.pools.values()):
             self.invalidate()
@@ -67,9 +71,10 @@ class Root:
         if self._inventory is None or self._inventory.is_outdated():
             self._prepare()
         # Ranks may run different numbers of evaluations on weights that stay gathered.
-        self._forget_stale_weights(votes or trains or not self._is_evaluating)
+        all_ranks_are_here = votes or trains or captures or not self._is_evaluating
+        self._forget_stale_weights(all_ranks_are_here)
         self._is_evaluating = not trains
-        for pool in self.pools.values():
+        for pool in self.pools.values() if all_ranks_are_here else ():
             pool.rewind()
         for unit, requested in shown:
             if requested or unit.is_gathered:
@@ -79,6 +84,8 @@ class Root:
     def begin_backward(self) -> None:
         if self._suffix is None:
             raise RuntimeError("The model was resharded after this forward. Run the forward again.")
+        if not self._is_captured and is_capturing(self._device):
+            refuse_part_of_pass("a backward")
         self._finish_finalization()
         for gradients in _gradients_of(self.groups()):
             gradients.begin_backward()
@@ -89,13 +96,13 @@ class Root:
         for unit in units:
             unit.collect_gradients()
         complete = functools.partial(_complete, weakref.ref(self))
-        is_captured = is_capturing(self._device)
         for mesh, groups in _by_mesh(self.groups()).items():
             all_gradients = _gradients_of(groups)
             used = self._exchange_usage(mesh, groups, all_gradients)
+            # A replay makes no read that could complete a gradient.
+            for gradients in _gradients_of(each for each in groups if each.master.changes_unseen):
+                gradients.reduce_all()
             for gradients in all_gradients:
-                if is_captured:  # no read could complete the gradients of a replay
-                    gradients.reduce_all()
                 gradients.catch_up()
             mesh.backend.step_finished()
             for gradients, bits in zip(all_gradients, used, strict=True):
@@ -128,6 +135,8 @@ class Root:
             self._finalization = None
 
     def complete_gradients(self) -> None:
+        if is_capturing(self._device):
+            check_reduced(self.groups())
         with compat.Bookkeeping(), spreading_faults(self.units()[0]):
             for gradients in _gradients_of(self.groups()):
                 gradients.complete()
@@ -138,31 +147,18 @@ class Root:
     def restart(self) -> None:
         """Forget all that ranks had agreed on, since they may now be other ranks."""
         self._inventory, self.pools, self._suffix = None, {}, None
-        self._is_captured = False
+        self._is_captured, self._kept_for_graph = False, []
 
     def _begin_capture(self) -> None:
         """A replay runs no Python, so from now on nothing gathered outlasts a pass."""
         groups = self.groups()
-        if self._inventory is None or self._inventory.is_outdated():
-            raise RuntimeError(
-                "A CUDA graph cannot capture a model's first forward, or the first after a change "
-                "to it, which set it up. Run a few steps before the capture."
-            )
-        if any(group.settings.offload for group in groups):
-            raise RuntimeError(
-                "A CUDA graph cannot capture a model with CPU offload, whose steps wait on the "
-                "host. Drop offload_policy, or run without a graph."
-            )
-        if any(each.awaits_reduction for each in _gradients_of(groups)):
-            raise RuntimeError(
-                "This model holds gradients that have not been reduced, which each replay of a "
-                "CUDA graph would add again. Call zero_grad() before the capture."
-            )
+        check_capturable(groups, not (self._inventory is None or self._inventory.is_outdated()))
         self._is_captured = True
         for pool in self.pools.values():
             pool.leave_to_graph()
         for group in groups:
             group.master.changes_unseen = True
+        self._setup_is_in_graph = True
 
     def _finish_finalization(self) -> None:
         if self._finalization is not None:
@@ -185,6 +181,9 @@ class Root:
         cure = "Build, shard and convert the model in the same way on every rank."
         agree(top.mesh, describe(inventory), "set-up of the model", cure)
         self._units = list(map(weakref.ref, inventory.units))
+        if self._setup_is_in_graph:  # its replays use the caches and shards that are replaced below
+            self._kept_for_graph += [(copy.copy(each), each.master.shard) for each in self.groups()]
+            self._setup_is_in_graph = False
         share_new_buffers(inventory, top.mesh)
         for unit in inventory.units:
             unit.release()
@@ -205,6 +204,7 @@ class Root:
 
         on_gradient = functools.partial(gradient_arrived, weakref.ref(unit))
         for index, group in enumerate(unit.groups):
+            group.master.changes_unseen |= self._is_captured
             group.master.pack()
             assert group.master.shard is not None
             # Replicas may have been initialized from different seeds since they were sharded.

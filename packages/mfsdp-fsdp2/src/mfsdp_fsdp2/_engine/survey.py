@@ -197,7 +197,7 @@ def placements_by_name(
 
 def _dtype_override(candidate: Candidate, policy: MixedPrecisionPolicy) -> torch.dtype | None:
     choose = getattr(policy, "param_dtype_override_fn", None)
-    own = candidate.tensor.dtype
+    own: torch.dtype = candidate.tensor.dtype
     chosen = choose(candidate.tensor) if choose else None
     if chosen is None or chosen is policy.param_dtype:
         return None

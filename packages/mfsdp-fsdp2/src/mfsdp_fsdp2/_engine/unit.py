@@ -100,9 +100,10 @@ class Unit:
 
     def show(self) -> None:
         self.start_gather()
+        for group in self.groups:
+            group.finish_gather()  # even if shown, since this may be another stream
         if not self.is_shown:
             for group in self.groups:
-                group.finish_gather()
                 group.show()
             self.is_shown = True
             lingering.add(self)
