@@ -80,7 +80,7 @@ def api(session: nox.Session) -> None:
 @nox.session(venv_backend="venv", reuse_venv=True)
 def newest_torch(session: nox.Session) -> None:
     """Test the engine on the newest supported torch. Installs gigabytes."""
-    pins = ROOT / "newest-torch-requirements.txt"
+    pins = ROOT / "requirements-newest-torch.txt"
     tests = ["packages/mfsdp-fsdp2", "tests/test_untested_torch.py"]
     run_in_own_environment(session, ["--requirement", str(pins)], tests)
 

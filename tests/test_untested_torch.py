@@ -48,7 +48,7 @@ def test_no_package_caps_torch():
 
 
 def test_the_newest_tested_release_is_the_one_that_ci_runs():
-    pin = re.search(r"torch==(\d+)\.(\d+)", (ROOT / "newest-torch-requirements.txt").read_text())
+    pin = re.search(r"torch==(\d+)\.(\d+)", (ROOT / "requirements-newest-torch.txt").read_text())
     assert tuple(map(int, pin.groups())) == torch_support._NEWEST_TESTED
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import BF16
-from mfsdp_comm.testing import RankPool, check_contract
+from mfsdp_comm.testing import RankError, RankPool, check_contract
 from mfsdp_fsdp2 import summary
 from torch.distributed.device_mesh import DeviceMesh
 from vendor_suite import Trainer, check_registered_collectives, shard_stock, two_lane_net
@@ -116,7 +116,12 @@ def test_stock_fsdp2_trains_through_attach(vendor, name):
 
 @every_backend
 def test_hsdp_matches_an_unsharded_run(vendor, name):
-    run(count_gpus(vendor, least=4), train_with_replicas, name)
+    ranks = count_gpus(vendor, least=4)
+    if name != "mori":
+        return run(ranks, train_with_replicas, name)
+    # It takes a rank's place in the shard group for its GPU, so it cannot serve GPUs 2 and 3.
+    with pytest.raises(RankError, match="HIP_VISIBLE_DEVICES"):
+        run(ranks, train_with_replicas, name)
 
 
 @pytest.mark.parametrize("vendor", cases(("nvidia",), ("amd",)))
