@@ -75,7 +75,19 @@ def train(name, mesh):
     for options in ({}, {"mp_policy": BF16, "reshard_after_forward": False}):
         trainer = Trainer(name, mesh, two_lane_net, **options).train(3)
         assert summary(trainer.model).backend == name
-        assert summary(trainer.model).registered or name == "torch"
+        assert summary(trainer.model).registered == can_register(name, mesh)
+
+
+def can_register(name, mesh):
+    if name != "nccl":
+        return name != "torch"
+    try:
+        return (
+            mesh.get_group(mesh.ndim - 1)._get_backend(torch.device(DEVICE)).mem_allocator
+            is not None
+        )
+    except RuntimeError:  # Some releases of torch have it only for GPUs with multicast.
+        return False
 
 
 def train_on_nccl(name):

@@ -36,8 +36,6 @@ def test_rehearsal(rehearsal, probe):
     result = rehearsal[1]["probes"][probe.name]
     if probe.name == "demo-model" and result["verdict"] == "skipped":
         pytest.skip(result["reason"])
-    if probe.name == "graph-fsdp2" and "an evaluation after a replay" in result.get("reason", ""):
-        pytest.xfail("Stock FSDP2's root keeps the weights that it gathered before the replay.")
     assert result["verdict"] == "passed", json.dumps(result, indent=1)
     if probe.ranks > 1:
         assert result["figures"]["transport"] == "simcl"

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from device_harness import DEVICE, device_mesh, device_ranks, gpu, on_devices
-from fsdp_harness import BF16, WIDTH
+from fsdp_harness import BF16, WIDTH, Net
 from mfsdp_comm import Backend, CommunicationError, open_backend, shared_backend
 from mfsdp_comm.testing import check_contract
 from mfsdp_comm_mori import _drivers, _gatherer, _sizes, _topology
@@ -121,11 +121,11 @@ def test_serves_the_shard_group_of_an_hsdp_mesh(ranks_per_node):
     assert [type(each) for each in mori.workspaces] == [expected]
 
 
-@pytest.mark.parametrize("setup, registrations", [("plain", 0), ("compact", 1)])
+@pytest.mark.parametrize("setup, registrations", [("plain", 0), ("compact", 4)])
 @on_devices(4)
 def test_a_steady_step_registers_nothing(setup, registrations):
     with installed(**on_two_nodes(setup)) as mori, small_slices():
-        trainer = Trainer("mori", device_mesh(), two_lane_net).train(1)
+        trainer = Trainer("mori", device_mesh(), two_lane_net).train(2)
         assert mori.calls["register"] == registrations
         real = Backend.all_gather
         with mock.patch.object(Backend, "all_gather", autospec=True, side_effect=real) as spy:
@@ -149,7 +149,8 @@ def test_compact_workspace_serves_shards_on_both_sides_of_the_threshold():
         memory = backend.allocate(18 * MIB, torch.uint8)
         for shard_bytes in (9 * MIB, 8 * MIB - 16, 8 * MIB - 2):
             start_gather(backend, memory, shard_bytes)()
-    assert (mori.calls["direct gather"], mori.calls["register"]) == (2, 1)
+    # The first goes straight into `memory`. The last is padded to the threshold, and staged.
+    assert (mori.calls["direct gather"], mori.calls["register"]) == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -202,14 +203,26 @@ def test_a_shard_too_long_for_one_packet_arrives_whole(setup):
 
 @on_devices(2)
 def test_between_nodes_mori_writes_large_shards_without_a_compute_kernel():
-    with installed(1) as mori, small_slices():
-        Trainer("mori", device_mesh()).train(1)
+    staging = mock.patch.object(_gatherer.Gatherer, "_empty", side_effect=AssertionError)
+    with installed(1) as mori, small_slices(), staging:
+        Trainer("mori", device_mesh(), lambda: Net(4), mp_policy=BF16).train(3)
     assert mori.calls["direct gather"] and not mori.calls["copy by a compute kernel"]
 
 
 @on_devices(2)
-def test_expandable_segments_are_never_registered():
-    with installed(1, PYTORCH_ALLOC_CONF="expandable_segments:True") as mori, small_slices():
+def test_ranks_may_gather_into_different_allocations_and_into_many():
+    with installed(1) as mori, small_slices(), open_backend("mori") as backend:
+        slots = [backend.allocate(256, torch.uint8) for _ in range(6)]
+        for memory in [*slots, slots[dist.get_rank()], slots[0][16 * dist.get_rank() :], *slots]:
+            start_gather(backend, memory, 64)()
+    assert mori.calls["register"] == 4
+
+
+@pytest.mark.parametrize("variables", [{"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, {}])
+@on_devices(2)
+def test_expandable_segments_are_never_registered(variables):
+    with installed(1, **variables) as mori, small_slices():
+        mori.gpu.allocator_settings["expandable_segments"] = not variables
         with pytest.warns(UserWarning, match="a compute kernel copies"):
             backend = open_backend("mori")
         gather_once(backend)

@@ -160,3 +160,11 @@ def test_fails_if_nodes_differ(preflight, fact):
 
 def test_fails_if_all_nodes_have_the_same_bad_gid(preflight):
     assert "has no GID 2" in causes(preflight(MORI_IB_GID_INDEX="2"))
+
+
+@pytest.mark.parametrize("visible, expected", [(8, list(range(8))), (4, [0, 0, 1, 1, 2, 2, 3, 3])])
+def test_ranks_that_see_only_their_groups_gpus_take_them_in_order(visible, expected, monkeypatch):
+    for module in (job, command):
+        monkeypatch.setattr(module, "device_count", lambda _: visible)
+    jobs = [job.Job(rank, 8, rank, "node", DEVICE, None) for rank in range(8)]
+    assert [command.Shards(4, 2).place(each, 8).device.index for each in jobs] == expected

@@ -69,5 +69,7 @@ STAGES = [
     Stage(80, [probe("llama-8b-512", "llama:as_first_rank_of", 512)]),
     Stage(20, [probe("transport", "machine:transport", ranks=2, counts=False)]),
     Stage(70, TWO_RANKS),
-    Stage(100, FOUR_RANKS),
+    # In halves: on a shared GPU, NCCL's kernels spin while a peer waits for its turn.
+    Stage(55, FOUR_RANKS[:3]),
+    Stage(55, FOUR_RANKS[3:]),
 ]

@@ -39,7 +39,8 @@ def captured_step(rank, engine):
     for replay in range(REPLAYS):
         x.copy_(batch(1 + replay))
         expected = step(twins.plain, twins.plain_optimizer)
-        if evaluates := replay % 2:
+        # Stock FSDP2's root would go on using the weights that it gathered here.
+        if evaluates := replay % 2 and engine == "mfsdp":
             with torch.no_grad():
                 twins.model(x)  # The replay runs no Python, and makes any weights kept here stale.
         graph.replay()

@@ -51,6 +51,9 @@ class Gpu:
 
     def __init__(self):
         self.free_bytes = 192 << 30
+        self.allocator_settings = {"expandable_segments": False}
+        snapshot = {"allocator_settings": self.allocator_settings}
+        self.memory = types.SimpleNamespace(_snapshot=lambda: snapshot)
         self._module = torch.sim if _simulator else torch.cpu
 
     def __getattr__(self, name):
@@ -283,7 +286,7 @@ class HierAllGather(_Workspace):
         self._transit = max(ranks_per_node * input_buffer_size, output_buffer_size)
         self._direct = slice_direct is not False
         self._slice_min = 8 * MIB if slice_min_bytes is None else slice_min_bytes
-        self._cache = OutputCache()
+        self._cache, self._registrations = OutputCache(), {}
         _mori.malloc(self._transit, output_buffer_size)
 
     def __call__(self, input_data, output_data, count, stream=None):
@@ -292,10 +295,16 @@ class HierAllGather(_Workspace):
         require(nbytes * self._nodes <= self.sizes[1], "capacity of the ring")
         if self._direct and nbytes >= self._slice_min:
             paged = "expandable_segments:True" in os.environ.get("PYTORCH_ALLOC_CONF", "")
+            paged |= _mori.gpu.allocator_settings["expandable_segments"]
             require(not paged, "an output with an IPC handle, or the process exits")
             missed = self._cache.misses(output_data.data_ptr(), output_data.nbytes)
             verdicts = _mori.gather(torch.tensor([missed]))
             require(len(verdicts.unique()) == 1, "all ranks to hit or miss the cache together")
+            if missed:
+                self._registrations[output_data.data_ptr()] = _mori.calls["register"]
+            number = self._registrations[output_data.data_ptr()]
+            chosen = _mori.gather(torch.tensor([number % 256], dtype=torch.uint8))
+            require(len(chosen.unique()) == 1, "outputs that the ranks registered together")
             _mori.calls["register"] += missed
             _mori.calls["direct gather"] += 1
         else:

@@ -1,6 +1,7 @@
 """The `mori` backend: MORI runs the all-gathers with equal counts, and RCCL everything else."""
 
 import contextlib
+import functools
 import json
 import warnings
 import weakref
@@ -13,6 +14,7 @@ from mfsdp_comm import CommunicationError, Handle, Operation, TorchBackend
 
 from mfsdp_comm_mori import _interface, _kernels, _machine, _nics, _session, _sizes
 from mfsdp_comm_mori import _torch_compat as compat
+from mfsdp_comm_mori._direct_outputs import note_allocation
 from mfsdp_comm_mori._gatherer import Gatherer
 from mfsdp_comm_mori._settings import LARGEST_GATHER, WORKSPACE, read_settings, waits_on_host
 from mfsdp_comm_mori._topology import Seat, check_fit, check_seats, topology_of
@@ -39,7 +41,7 @@ class MoriBackend(TorchBackend):
                 f"the process group ({dist.get_backend_config(group)}) does not use RCCL, which "
                 "reduces the gradients. Initialize it with 'nccl' or 'cpu:gloo,cuda:nccl'."
             )
-        self._settings = read_settings()
+        self._settings = read_settings(compat.has_expandable_segments())
         self._waits_on_host = waits_on_host()
         self._largest = 0  # No gather's output is larger than the buffer that holds it.
         self._warned = False
@@ -119,7 +121,9 @@ class MoriBackend(TorchBackend):
 
     def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
         self._largest = max(self._largest, nbytes)
-        return super()._allocate(nbytes, header)
+        allocation = super()._allocate(nbytes, header)
+        note_allocation(allocation)
+        return allocation
 
     def _register(self) -> None:
         """MORI registers its workspace as it starts, and needs no memory of ours registered."""
@@ -139,7 +143,11 @@ class MoriBackend(TorchBackend):
             self.register()
         buffers = _as_bytes(output), _as_bytes(shard)
         with self._gatherer() as gatherer:
-            event = gatherer.start(*buffers)
+            direct = None
+            if gatherer.registers_output(shard.nbytes):
+                exchange = functools.partial(self._exchange, header=op.header)
+                direct = gatherer.direct_outputs.choose(buffers[0], exchange)
+            event = gatherer.start(*buffers, direct)
         if gatherer.shard_capacity < min(shard.nbytes, _sizes.LARGEST_PIECE):
             self._warn_of_pieces(output.nbytes, gatherer.shard_capacity * self.world_size)
         return _MoriHandle(self, event, buffers, op.header)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mfsdp_comm_mori import _torch_compat as compat
+from mfsdp_comm_mori._direct_outputs import DirectOutputs
 from mfsdp_comm_mori._drivers import Driver
 from mfsdp_comm_mori._sizes import ALIGNMENT, round_up
 
@@ -21,11 +22,22 @@ class Gatherer:
         self._driver, self._ranks, self._device = driver, ranks, device
         # The workspace and the staging buffers are reused in this stream's order alone.
         self._stream = compat.cuda.Stream(device, priority=-1)
+        self.direct_outputs = DirectOutputs()
         self._registered_output: torch.Tensor | None = None
         self._unfinished: tuple[Any, Callable[[], object]] | None = None
 
-    def start(self, output: torch.Tensor, shard: torch.Tensor) -> Any:
-        """Gather after the current stream's work. The event is recorded by `finish`."""
+    def registers_output(self, shard_bytes: int) -> bool:
+        """Whether MORI could write such a gather, in one piece, into memory that it registers."""
+        is_whole = shard_bytes % ALIGNMENT == 0 and shard_bytes <= self.shard_capacity
+        return is_whole and self._driver.registers_output(shard_bytes)
+
+    def start(
+        self, output: torch.Tensor, shard: torch.Tensor, direct: torch.Tensor | None = None
+    ) -> Any:
+        """Gather after the current stream's work. The event is recorded by `finish`.
+
+        `direct` is memory for MORI to register, which begins with `output`.
+        """
         event = compat.cuda.Event()
         caller = compat.cuda.current_stream(self._device)
         rows = output.view(self._ranks, -1)
@@ -36,7 +48,7 @@ class Gatherer:
                 self._finish_piece()
                 piece = slice(start, start + self.shard_capacity)
                 last = piece.stop >= len(shard)
-                copy_out = self._start_piece(rows[:, piece], shard[piece])
+                copy_out = self._start_piece(rows[:, piece], shard[piece], direct)
                 self._unfinished = (event if last else None, copy_out)
             if not self._driver.needs_finish:
                 self._finish_piece()
@@ -48,16 +60,20 @@ class Gatherer:
             with self._on_stream():
                 self._finish_piece()
 
-    def _start_piece(self, rows: torch.Tensor, shard: torch.Tensor) -> Callable[[], object]:
+    def _start_piece(
+        self, rows: torch.Tensor, shard: torch.Tensor, direct: torch.Tensor | None
+    ) -> Callable[[], object]:
         """Returns what is left to do once MORI has finished."""
         nbytes, padded = len(shard), round_up(len(shard), ALIGNMENT)
         if not _is_aligned(shard):
             staged = self._empty(padded)
             staged[:nbytes].copy_(shard)
             shard = staged
+        if direct is not None:
+            self._driver.start(_words(shard), _words(direct), self._stream)
+            return lambda: None
         if self._driver.registers_output(padded):
-            # MORI remembers four outputs by exact address and size, and registers on each miss.
-            # So it only ever sees this one, whole, however little of it a gather fills.
+            # MORI registers each new address and size, so it sees this buffer whole.
             if self._registered_output is None:
                 self._registered_output = self._empty(self._ranks * self.shard_capacity)
             target = self._registered_output
@@ -68,7 +84,8 @@ class Gatherer:
             target = self._empty(self._ranks * padded)
         self._driver.start(_words(shard), _words(target), self._stream)
         gathered = target[: self._ranks * padded].view(self._ranks, padded)
-        return lambda: rows.copy_(gathered[:, :nbytes])
+        # With a kernel: MORI says that a copy engine may not see what peers have just written.
+        return lambda: torch.add(gathered[:, :nbytes], 0, out=rows)
 
     def _finish_piece(self) -> None:
         if self._unfinished is None:

@@ -48,7 +48,7 @@ class Settings(NamedTuple):
         return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
 
 
-def read_settings() -> Settings:
+def read_settings(expandable_segments: bool = False) -> Settings:
     """Raises ValueError, with the cure, for an environment that MORI should not run in."""
     _check_mori_modes()
     settings = Settings(
@@ -56,7 +56,8 @@ def read_settings() -> Settings:
         workspace=_choice(WORKSPACE, "auto", "plain", "compact"),
         largest_gather=_size(LARGEST_GATHER),
         heap=_size(HEAP_SIZE),
-        expandable_segments=any(
+        expandable_segments=expandable_segments
+        or any(
             "expandable_segments:True" in os.environ.get(name, "").replace(" ", "")
             for name in _ALLOCATOR_VARIABLES
         ),

@@ -4,6 +4,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.torch_support import require_names
+
+require_names("mfsdp-comm-mori", "torch.cuda.memory._snapshot")
 
 DEVICE_TYPE = "cuda"
 _TRANSPORT = "cuda:nccl"  # Newer releases also have variants, such as nccl2.
@@ -12,6 +15,11 @@ cuda: Any = torch.cuda
 
 def has_amd_gpu() -> bool:
     return bool(torch.version.hip) and torch.cuda.is_available()
+
+
+def has_expandable_segments() -> bool:
+    """Also if the program turned them on itself, rather than through the environment."""
+    return bool(cuda.memory._snapshot()["allocator_settings"]["expandable_segments"])
 
 
 def gpu_number(device: torch.device) -> int:

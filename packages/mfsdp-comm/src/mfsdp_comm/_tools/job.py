@@ -36,15 +36,15 @@ class Job:
     node: str
     device_type: str
     store_file: Path | None  # None under torchrun, which serves a store itself.
+    device_stride: int = 1  # How many neighbouring ranks see different GPUs under one number.
 
     @property
     def device(self) -> torch.device:
         if self.device_type == "cpu":
             return torch.device("cpu")
         # A launcher may show each rank a single GPU.
-        return torch.device(
-            self.device_type, self.local_rank % max(1, device_count(self.device_type))
-        )
+        count = max(1, device_count(self.device_type))
+        return torch.device(self.device_type, self.local_rank // self.device_stride % count)
 
     def connect(self, purpose: str, seconds: float) -> Store:
         """A new connection to the job's store, with keys of its own for `purpose`."""

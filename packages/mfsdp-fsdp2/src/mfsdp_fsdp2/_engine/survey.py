@@ -197,7 +197,7 @@ def placements_by_name(
 
 def _dtype_override(candidate: Candidate, policy: MixedPrecisionPolicy) -> torch.dtype | None:
     choose = getattr(policy, "param_dtype_override_fn", None)
-    own: torch.dtype = candidate.tensor.dtype
+    own = candidate.tensor.dtype
     chosen = choose(candidate.tensor) if choose else None
     if chosen is None or chosen is policy.param_dtype:
         return None
@@ -206,7 +206,7 @@ def _dtype_override(candidate: Candidate, policy: MixedPrecisionPolicy) -> torch
             f"param_dtype_override_fn returned {chosen!r} for {candidate.name!r}. It must return "
             f"None, param_dtype ({policy.param_dtype}) or the parameter's own dtype ({own})."
         )
-    return own
+    return candidate.tensor.dtype
 
 
 def _check_shardable(name: str, tensor: torch.Tensor) -> None:

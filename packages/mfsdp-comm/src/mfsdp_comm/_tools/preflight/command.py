@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from mfsdp_comm._selection import default_name
 from mfsdp_comm._tools import options
-from mfsdp_comm._tools.job import Job, launch
+from mfsdp_comm._tools.job import Job, device_count, launch
 from mfsdp_comm._tools.preflight.board import Board
 from mfsdp_comm._tools.preflight.hints import hints_of
 from mfsdp_comm._tools.preflight.probe import ACROSS, SHARDS, WITHIN, Groups, Probe
@@ -97,6 +97,11 @@ class Shards:
             for offset in range(self.stride)
         ]
 
+    def place(self, job: Job, ranks_on_node: int) -> Job:
+        """A rank that sees only its own group's GPUs takes the one at its place in that group."""
+        sees_all = device_count(job.device_type) >= ranks_on_node
+        return job if sees_all else replace(job, device_stride=self.stride)
+
     def problems(self, world_size: int) -> list[Problem]:
         if world_size % (self.ranks * self.stride) == 0:
             return []
@@ -133,6 +138,8 @@ class Preflight:
         self._compare_nodes(job, board, report)
         if report.failures:
             return
+        if self.shards and job.device_type != "cpu":
+            job = self.shards.place(job, len(report.nodes[job.node]))
         for probe in self._probes(job, report.nodes):
             if not report.failures:
                 _run(probe, job, board, report)
@@ -160,8 +167,7 @@ class Preflight:
         given = (self.nbytes and f"--size {self.nbytes}", self.hsdp and "--hsdp", self.shards)
         chosen = " ".join(map(str, filter(None, given))) or "none"
         facts = {"backend": self.backend, "device": job.device_type, "options": chosen, **facts}
-        must_match = [f"{self.backend}: {name}" for name in hints_of(self.backend).must_match]
-        note = [job.node, facts if job.local_rank == 0 else None, must_match, problems]
+        note = [job.node, facts if job.local_rank == 0 else None, problems]
         notes = board.share("survey", note)
         # Nodes print the same report even if they were asked for different things.
         report.backend, report.device = (notes[0][1][name] for name in ("backend", "device"))
@@ -176,7 +182,8 @@ class Preflight:
             }
         )
         _record(report, job, _SETUP, {rank: note[-1] for rank, note in notes.items()})
-        _fail_mismatches(report, [*MUST_MATCH, *notes[0][2]])
+        must_match = [f"{report.backend}: {name}" for name in hints_of(report.backend).must_match]
+        _fail_mismatches(report, [*MUST_MATCH, *must_match])
         if not report.failures:
             report.passed.append(_SETUP)
 
