@@ -23,8 +23,8 @@ OPTIONS = {
     "zero1": {"strategy": "zero1"},
     "kept after forward": {"reshard_after_forward": False},
     "bf16": {"mp_policy": BF16},
-    "bf16 reduction": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
-    "fp16": {"mp_policy": MixedPrecisionPolicy(torch.float16)},
+    "bf16 reduction": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)},
+    "fp16": {"mp_policy": MixedPrecisionPolicy(torch.float16, torch.float16)},
     "blocks": {"placement": BlockAtomic(8)},
     "whole tensors": {"placement": TensorAtomic()},
     "columns": {"shard_placement_fn": lambda _: Shard(-1)},
@@ -165,7 +165,9 @@ def test_adamw_with_clipping(kernels):
 
 @on_devices(2)
 def test_an_overflow_on_one_rank_makes_all_skip_the_step():
-    twins = twins_on_device(small_net, mp_policy=MixedPrecisionPolicy(torch.float16)).train(1)
+    twins = twins_on_device(
+        small_net, mp_policy=MixedPrecisionPolicy(torch.float16, torch.float16)
+    ).train(1)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=4.0)
     scaler.scale(square_loss(twins.model, twins.batch(0), 0)).backward()
     if dist.get_rank() == 0:

@@ -139,7 +139,7 @@ def test_large_layers_take_it_and_their_own_rows_never_reach_the_slot():
 
 
 OTHER_WAYS = {
-    "rounds to 16 bits": {"mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16)},
+    "rounds to 16 bits": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)},
     "cuts columns": {"shard_placement_fn": lambda each: Shard(each.ndim - 1)},
     "is not shm": {"backend": "torch"},
 }
