@@ -16,6 +16,7 @@ ENVIRONMENT = ROOT / ".nox" / "dev"
 BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
 PROBES = ROOT / "tests" / "gpu_probes"
+BENCHMARK_LAUNCHES = ROOT / "tests" / "test_bench_launch.py"  # Too slow for `tests`.
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
@@ -29,7 +30,14 @@ def tests(session: nox.Session) -> None:
     libraries = ["transformers", "peft", "accelerate", "torchao"]
     prepare(session, "pytest", "pytest-timeout", "hypothesis", *libraries)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    session.run(BIN / "pytest", *session.posargs)
+    session.run(BIN / "pytest", f"--ignore={BENCHMARK_LAUNCHES}", *session.posargs)
+
+
+@nox.session
+def bench_launch(session: nox.Session) -> None:
+    """Test starting each benchmark alone and under torchrun. Arguments go to pytest."""
+    prepare(session, "pytest", "pytest-timeout")
+    session.run(BIN / "pytest", BENCHMARK_LAUNCHES, *session.posargs)
 
 
 @nox.session
