@@ -16,7 +16,9 @@ ENVIRONMENT = ROOT / ".nox" / "dev"
 BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
 PROBES = ROOT / "tests" / "gpu_probes"
-BENCHMARK_LAUNCHES = ROOT / "tests" / "test_bench_launch.py"  # Too slow for `tests`.
+# These start many processes, so only `bench_tests` runs them, and CI leaves that out.
+BENCHMARK_LAUNCHES = ROOT / "tests" / "test_bench_launch.py"
+BENCHMARK_REHEARSALS = ROOT / "tests" / "device" / "test_device_benchmarks.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
@@ -34,10 +36,12 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
-def bench_launch(session: nox.Session) -> None:
-    """Test starting each benchmark alone and under torchrun. Arguments go to pytest."""
+def bench_tests(session: nox.Session) -> None:
+    """Start each benchmark alone and under torchrun, on CPU and simulated. Needs a compiler."""
     prepare(session, "pytest", "pytest-timeout")
     session.run(BIN / "pytest", BENCHMARK_LAUNCHES, *session.posargs)
+    session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
+    session.run(BIN / "pytest", BENCHMARK_REHEARSALS, *session.posargs)
 
 
 @nox.session
@@ -46,7 +50,8 @@ def simulated(session: nox.Session) -> None:
     prepare(session, "pytest", "pytest-timeout", "transformers", "peft")
     session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    session.run(BIN / "pytest", *(session.posargs or ["tests/device"]))
+    everything = ["tests/device", f"--ignore={BENCHMARK_REHEARSALS}"]
+    session.run(BIN / "pytest", *(session.posargs or everything))
 
 
 @nox.session
