@@ -23,7 +23,8 @@ NOT_NEEDED_LATER = {"_push_on_torch_dispatch_stack", "_internal"}
 
 
 def compat_file(package):
-    return ROOT / "packages" / package / "src" / package.replace("-", "_") / "_torch_compat.py"
+    source = ROOT / "packages" / package / "src" / package.replace("-", "_")
+    return source / ("_compat/__init__.py" if package == "mfsdp-fsdp2" else "_torch_compat.py")
 
 
 def required_names(package):

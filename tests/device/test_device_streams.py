@@ -9,7 +9,7 @@ from device_harness import DevicePool, gpu, on_devices
 from device_training import train_unwatched, twins_on_device
 from fsdp_harness import Net, assert_same, square_loss
 from mfsdp_comm import TorchBackend
-from mfsdp_fsdp2 import _torch_compat as compat
+from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import summary
 from mfsdp_fsdp2._engine import streams
 

@@ -26,7 +26,7 @@ from fsdp_harness import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mfsdp_comm.testing import ranks
-from mfsdp_fsdp2 import _torch_compat as compat
+from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import fully_shard
 from mfsdp_fsdp2._cli import main
 from mfsdp_fsdp2.optim import Muon, MuonWithAdamW, _muon_plan

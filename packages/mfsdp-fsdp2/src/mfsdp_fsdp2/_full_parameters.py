@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 import torch
 from torch import nn
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._engine.hooks import hooks_in, idle_units
 from ._engine.inventory import BORROWED
 from ._engine.optimizer_guard import mark_replaced
@@ -37,7 +37,7 @@ def full_parameters(module: nn.Module) -> Iterator[None]:
         for parameter in group.parameters
         if any(id(site.table) in tables for site in parameter.sites)
     ]
-    with compat.Bookkeeping():
+    with compat.NoGradGuard():
         copies = [_borrow(parameter) for parameter, _ in chosen]
     inner = units_in(module)
     try:
@@ -46,7 +46,7 @@ def full_parameters(module: nn.Module) -> Iterator[None]:
         for unit in inner:
             unit.is_suspended = True
         yield
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             pieces = [_edited_piece(parameter) for parameter, _ in chosen]
             for (parameter, mesh), piece in zip(chosen, pieces, strict=True):
                 mesh.take_first_rank(piece)
@@ -66,7 +66,7 @@ def unshard_model(model: _Module) -> _Module:
     Call it on every rank. Gradients come along; optimizers must be built again.
     """
     units = idle_units(model, "unshard_model", whole=True)
-    with compat.Bookkeeping():
+    with compat.NoGradGuard():
         parameters = [each for unit in units for each in unit.parameters()]
         plain = {id(each.sharded): _plain(each) for each in parameters}
     for parameter in parameters:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import Shard
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._engine.faults import agree, raise_together
 from ._engine.hooks import Hooks
 from ._engine.mesh import DataParallel, default_mesh, open_mesh, split_dims
@@ -73,7 +73,7 @@ def fully_shard(
     """
     mesh = mesh or default_mesh()
     opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
-    with compat.Bookkeeping():
+    with compat.NoGradGuard():
         dims = split_dims(mesh, dp_mesh_dims)
         main = opener(mesh, *dims, holds_parameters=dp_mesh_dims is not None)
         error = None

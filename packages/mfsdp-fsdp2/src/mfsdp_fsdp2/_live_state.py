@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._tensor import ShardedDTensor, Sharding
 
 

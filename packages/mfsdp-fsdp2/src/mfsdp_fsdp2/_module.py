@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._engine import backward, forward
 from ._engine.faults import spreading_faults
 from ._engine.finalization import Finalization
@@ -49,7 +49,7 @@ class ShardedModule(_Base):
         return _unit(self).__reduce__()
 
     def reshard(self) -> None:
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             backward.recover_if_failed()
             unit = _unit(self)
             unit.stays = unit.requested = False
@@ -58,7 +58,7 @@ class ShardedModule(_Base):
 
     def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
         unit = _unit(self)
-        with compat.Bookkeeping(), spreading_faults(unit):
+        with compat.NoGradGuard(), spreading_faults(unit):
             backward.recover_if_failed()
             if not compat.in_backward():
                 root_of(unit).begin_forward(trains=False, votes=True)
@@ -71,7 +71,7 @@ class ShardedModule(_Base):
 
     def reset_iter_state(self) -> None:
         unit = _root_unit(self, "reset_iter_state")
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             root_of(unit).discard_finalization()
             forward.abandon()
             backward.recover_if_failed()
@@ -93,7 +93,7 @@ class ShardedModule(_Base):
                 "finalize_backward requires manual backward finalization. Call "
                 "set_manual_backward_finalization(True) on the root module first."
             )
-        with compat.Bookkeeping(), spreading_faults(unit):
+        with compat.NoGradGuard(), spreading_faults(unit):
             backward.recover_if_failed()
             if compat.in_backward() or any(each.users for each in units_in(self)):
                 raise RuntimeError("Call finalize_backward after forward and backward have ended.")
@@ -238,7 +238,7 @@ class ShardedModule(_Base):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.reshard()
         unit = _unit(self)
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for gradients in unit.gradients():
                 gradients.complete()
         # Conversion swaps each parameter's contents, and with them its attributes and hooks.
@@ -248,7 +248,7 @@ class ShardedModule(_Base):
         ]
         convert = fn if isinstance(fn, Marking) else Marking(fn)
         result = super(fsdp.FSDPModule, self)._apply(convert, recurse)  # type: ignore[no-untyped-call]
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for parameter, attributes, hooks in before:
                 vars(parameter.sharded).update(attributes)
                 compat.set_hook_tables(parameter.sharded, hooks)
@@ -265,7 +265,7 @@ class _UnshardHandle(fsdp.UnshardHandle):
 
     def wait(self) -> None:
         if self._unit.requested:  # otherwise a forward has already waited, and moved on
-            with compat.Bookkeeping(), spreading_faults(self._unit):
+            with compat.NoGradGuard(), spreading_faults(self._unit):
                 self._unit.show()
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._attach import attach
 from ._engine.unit import units_in
 from ._fully_shard import fully_shard

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._engine.group import Group
 from ._engine.hooks import idle_units
 from ._engine.mesh import DataParallel, open_mesh, split_dims
@@ -91,7 +91,7 @@ class Relayout:
 
     def finish_step(self) -> Manifest:
         """Reduce waiting gradients, and describe the state. Collective over the old mesh."""
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for unit in self._units:
                 unit.release()
             for root in dict.fromkeys(map(root_of, self._units)):
@@ -109,7 +109,7 @@ class Relayout:
         }
         loads: dict[DataParallel, list[float]] = {}
         self._moves = []
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for unit, group, candidates in self._plans:
                 mesh = self._meshes[unit] if self._mesh else group.mesh
                 unit.settings.check_mesh(mesh.count(mesh.shard_dims))
@@ -129,7 +129,7 @@ class Relayout:
         the ranks that join.
         """
         targets = {}
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for move in self._moves:
                 home = move.unit.settings.home(move.new.mesh.device)
                 for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
@@ -144,7 +144,7 @@ class Relayout:
 
     def commit(self) -> None:
         """Switch the user's objects to the new tensors. Local, and allocates nothing."""
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for unit in self._units:
                 unit.mesh, unit.groups, unit.forward_order = self._meshes[unit], [], []
                 root_of(unit).restart()

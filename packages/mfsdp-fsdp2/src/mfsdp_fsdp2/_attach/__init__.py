@@ -7,8 +7,8 @@ from mfsdp_comm import Backend, shared_backend
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from .._compat import StockUnit
 from .._engine.unit import unit_of
-from .._torch_compat import StockUnit
 from .collectives import AllGather, ReduceScatter
 from .workspace import Workspace
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import Handle
 
-from .._torch_compat import StockUnit
+from .._compat import StockUnit
 from .workspace import Slot, Slots, Workspace
 
 

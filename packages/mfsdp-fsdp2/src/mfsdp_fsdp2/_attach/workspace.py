@@ -9,7 +9,7 @@ import torch
 from mfsdp_comm import Backend
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._engine.slots import aligned
 
 
@@ -70,7 +70,7 @@ class Workspace:
         depth = max((unit.reduce_depth() for unit in self.reducing), default=0)
         reduces = [largest] * depth if largest else []
         self.backend.reserve(gathers + reduces)
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             for slots, sizes in ((self.gather_slots, gathers), (self.reduce_slots, reduces)):
                 for nbytes in sizes:
                     slots.add(nbytes)

@@ -15,7 +15,7 @@ from mfsdp_comm._tools.bench import meters
 from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS
 from mfsdp_comm._tools.job import Job as Place
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .engines import Engine, Trainer
 from .workloads import Workload
 

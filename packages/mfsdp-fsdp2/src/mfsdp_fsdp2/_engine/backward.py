@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from mfsdp_comm import CommunicationError
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .faults import spreading_faults
 from .gradients import Gradients
 from .root import Root, root_of
@@ -157,7 +157,7 @@ class _EndOfTask:
         global _current
         backward = self._backward
         assert backward is not None
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             backward.end_task(self._task)
             if not backward.tasks:
                 backward.end()
@@ -169,7 +169,7 @@ class _EndOfTask:
         # zero_grad() or a checkpoint, and those must find the sharded parameters.
         if self._backward is not None and self._backward is _current:
             self._backward.failed = True
-            with compat.Bookkeeping():
+            with compat.NoGradGuard():
                 self._backward.hide()
 
 
@@ -177,7 +177,7 @@ def reach(tape: Tape, position: int, _: Any) -> None:
     """The hook on a call's outputs."""
     global _creates_graph
     _creates_graph = torch.is_grad_enabled()
-    with compat.Bookkeeping():
+    with compat.NoGradGuard():
         backward, task = _join()
         backward.reach(task, tape, position)
 
@@ -190,7 +190,7 @@ def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
     if unit is not None and not (unit.has_new_gradients and _current and not _current.failed):
         unit.has_new_gradients = True
         if not unit.users or _current is None:
-            with compat.Bookkeeping():
+            with compat.NoGradGuard():
                 _join()[0].admit(unit)
 
 

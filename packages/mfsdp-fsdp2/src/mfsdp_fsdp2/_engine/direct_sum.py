@@ -17,7 +17,7 @@ import torch
 from mfsdp_comm import Axis, Backend, DBuffer, Transition
 from mfsdp_layout import GlobalLayout
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .mesh import DataParallel
 from .parameter import ManagedParameter
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .faults import spreading_faults
 from .gradients import Gradients
 from .unit import Unit
@@ -35,7 +35,7 @@ class Finalization(compat.GradientReductionHandle):
                 "reset_iter_state() discarded the gradients that this handle was reducing. "
                 "Wait before the reset, or drop the handle and run the backward again."
             )
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             self._make_room(0)
 
     def _make_room(self, in_flight: int) -> None:

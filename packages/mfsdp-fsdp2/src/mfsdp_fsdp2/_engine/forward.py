@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from . import backward
 from .capture import refuse_part_of_pass
 from .faults import spreading_faults
@@ -95,7 +95,7 @@ def enter(unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if unit.is_suspended:
         return args, kwargs
     grad_enabled, task = torch.is_grad_enabled(), compat.graph_task_id()
-    with compat.Bookkeeping(), spreading_faults(unit):
+    with compat.NoGradGuard(), spreading_faults(unit):
         if unit.users:
             _recover_if_interrupted(unit)
         backward.recover_if_failed()
@@ -136,7 +136,7 @@ def leave(unit: Unit, output: Any) -> Any:
         is_wanted = trains or unit.requested or unit.settings.reshard_after_forward is not None
         unit.stays = is_wanted and not unit.reshards_after_forward
         unit.requested &= unit.stays
-    with compat.Bookkeeping(), spreading_faults(unit):
+    with compat.NoGradGuard(), spreading_faults(unit):
         unit.release_if_idle()
         # Unit by unit: activations then fill the gaps before malloc returns them to the system.
         for gradients in () if within.is_recomputation else unit.gradients():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import nn
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import user_attributes
 from .parameter import ManagedParameter
 

@@ -12,7 +12,7 @@ import torch
 from mfsdp_comm import DBuffer
 from mfsdp_layout import GlobalLayout
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor
 from .master import Shard
 from .mesh import DataParallel

@@ -11,7 +11,7 @@ import torch
 from mfsdp_comm import Axis, DBuffer, State, Transition
 from mfsdp_layout import GlobalLayout
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .custom_comm import through_input_fn
 from .direct_sum import plan_direct_sum, take_gradients
 from .gradient_store import GradientStore

@@ -11,7 +11,7 @@ import torch
 from mfsdp_comm import DBuffer, QuantizedDBuffer, Transition
 from mfsdp_layout import GlobalLayout
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .gathered import GatheredWeights
 from .gradients import Gradients
 from .master import Master, Stamp

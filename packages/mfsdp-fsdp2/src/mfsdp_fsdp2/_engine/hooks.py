@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import shard_like, sharding_of
 from . import backward, forward
 from .inventory import adopt_replacements
@@ -73,7 +73,7 @@ class Hooks:
 
     def _show_shards(self, *_: Any, **__: Any) -> None:
         """State dictionaries hold the master, whatever the modules were computing with."""
-        with compat.Bookkeeping():
+        with compat.NoGradGuard():
             backward.recover_if_failed()
             if not self.unit.users:
                 self.unit.hide()
@@ -109,7 +109,7 @@ def idle_units(module: nn.Module, caller: str, whole: bool = False) -> list[Unit
         raise ValueError(
             f"{caller} needs the whole model, but this {type(module).__name__} is only a part."
         )
-    with compat.Bookkeeping():
+    with compat.NoGradGuard():
         backward.recover_if_failed()
         if any(unit.users or unit.is_suspended for unit in units):
             raise RuntimeError(f"{caller} cannot run during forward, backward or full_parameters.")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor
 from .faults import Facts
 from .group import Group

@@ -11,7 +11,7 @@ import torch
 from mfsdp_comm import DBuffer
 from mfsdp_layout import GlobalLayout
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .mesh import DataParallel
 from .optimizer_guard import masters, optimizer_steps
 from .parameter import ManagedParameter

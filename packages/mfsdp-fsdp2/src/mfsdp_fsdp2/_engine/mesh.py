@@ -13,7 +13,7 @@ import torch.distributed as dist
 from mfsdp_comm import Backend, State, shared_backend
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import as_bytes, broadcast_first
 
 

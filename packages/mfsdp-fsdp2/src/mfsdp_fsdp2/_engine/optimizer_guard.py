@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor, shard_like
 from .streams import is_capturing
 
@@ -89,7 +89,7 @@ def _hide_copies(optimizer: Optimizer) -> None:
     stepped = _identities(optimizer)
     for unit in list(lingering):
         if not unit.users and any(id(each.sharded) in stepped for each in unit.parameters()):
-            with compat.Bookkeeping():
+            with compat.NoGradGuard():
                 unit.hide()
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor, Sharding, shard_like, user_attributes
 from .optimizer_guard import REPLACED, mark_replaced
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .parameter import ManagedParameter
 
 _requires_grad = operator.attrgetter("requires_grad")

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .capture import check_capturable, check_reduced, refuse_part_of_pass
 from .faults import agree, first_difference, raise_together, spreading_faults
 from .finalization import Finalization
@@ -137,7 +137,7 @@ class Root:
     def complete_gradients(self) -> None:
         if is_capturing(self._device):
             check_reduced(self.groups())
-        with compat.Bookkeeping(), spreading_faults(self.units()[0]):
+        with compat.NoGradGuard(), spreading_faults(self.units()[0]):
             for gradients in _gradients_of(self.groups()):
                 gradients.complete()
 

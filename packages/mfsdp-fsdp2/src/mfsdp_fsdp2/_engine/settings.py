@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .quantize import Quantize
 
 

@@ -9,7 +9,7 @@ import torch
 from mfsdp_layout import GlobalLayout, TensorAtomic, plan
 from torch.distributed.tensor import DTensor, Shard
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import Cut, ShardedDTensor, Sharding, stock_cut
 from .group import Group
 from .optimizer_guard import mark_replaced

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor
 from .faults import Facts
 from .inventory import check_gradient_dtype, tied_across_units

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch.profiler import record_function
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 
 _Result = TypeVar("_Result")
 

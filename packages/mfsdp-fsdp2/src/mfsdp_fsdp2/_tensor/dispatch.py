@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from . import elementwise, gathering, reductions, views
 
 Handler = Callable[[compat.OpOverload, tuple[Any, ...], dict[str, Any]], Any]

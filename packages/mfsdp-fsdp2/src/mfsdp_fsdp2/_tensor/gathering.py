@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of

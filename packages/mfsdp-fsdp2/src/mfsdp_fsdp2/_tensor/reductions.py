@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from . import gathering
 from .operands import Operands
 from .sharding import Sharding

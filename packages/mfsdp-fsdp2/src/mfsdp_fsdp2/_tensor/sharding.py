@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 
 
 class Cut(NamedTuple):

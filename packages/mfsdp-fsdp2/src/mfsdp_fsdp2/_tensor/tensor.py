@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from . import checkpoint
 from .sharding import Cut, RowShard, Sharding
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .operands import map_value
 from .sharding import Sharding
 from .tensor import LazyView, ShardedDTensor

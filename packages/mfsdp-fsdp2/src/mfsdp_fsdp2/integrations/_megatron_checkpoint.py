@@ -29,7 +29,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import ShardedDTensor, Sharding
 
 STOCK_RANKS = "stock_fsdp2_ranks"  # a key of `metadata`

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 
 # A piece is known by the peer that it goes to or comes from, and by its matrix's key.
 Address = tuple[int, int]

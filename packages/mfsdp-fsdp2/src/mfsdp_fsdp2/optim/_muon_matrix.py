@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from ._local import Form, local_gradient, local_state, local_weight, sharding_of
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import _torch_compat as compat
+from .. import _compat as compat
 from .._tensor import Sharding
 from ._muon_bucket import Bucket, Steps
 from ._muon_exchange import Exchange, make_header

@@ -374,7 +374,7 @@ _POST_ACCUMULATE_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
 is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
-class Bookkeeping:
+class NoGradGuard:
     """Hides the engine's own tensor operations from whatever the caller has switched on.
 
     That is autograd, inference mode (buffers made under it could not train later), default
