@@ -27,6 +27,11 @@ def compat_file(package):
     return source / ("_compat/__init__.py" if package == "mfsdp-fsdp2" else "_torch_compat.py")
 
 
+def compat_files(package):
+    first = compat_file(package)
+    return sorted(first.parent.glob("*.py")) if first.name == "__init__.py" else [first]
+
+
 def required_names(package):
     return re.search(r'require_names\(.*?"""(.*?)"""', compat_file(package).read_text(), re.S)[1]
 
@@ -110,7 +115,7 @@ import mfsdp_fsdp2, mfsdp_reshard
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_every_private_name_in_use_is_probed(package):
-    source = compat_file(package).read_text()
+    source = "\n".join(path.read_text() for path in compat_files(package))
     used = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":

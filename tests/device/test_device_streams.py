@@ -119,8 +119,8 @@ class SlabBackend(TorchBackend):
 @pytest.mark.parametrize("as_on_torch_2_11", [False, True])
 @on_devices(2)
 def test_record_stream_accepts_a_view_of_a_weight_inside_a_slab(as_on_torch_2_11):
-    can_swap = compat._CAN_SWAP_POINTERS and not as_on_torch_2_11
-    with mock.patch.object(compat, "_CAN_SWAP_POINTERS", can_swap):
+    can_swap = compat.storage._CAN_SWAP_POINTERS and not as_on_torch_2_11
+    with mock.patch.object(compat.storage, "_CAN_SWAP_POINTERS", can_swap):
         twins, side = twins_on_device(backend=SlabBackend), gpu.Stream()
         layer = twins.model.blocks[0].up
         layer.register_forward_pre_hook(lambda *_: layer.weight.t().record_stream(side))

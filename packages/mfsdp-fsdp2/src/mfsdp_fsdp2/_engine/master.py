@@ -101,7 +101,7 @@ class Master:
         # Views of one buffer share its counters.
         packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
         watched = locals_[:1] if packed else locals_
-        counters = (*compat.versions(watched), *map(compat.handouts, watched))
+        counters = (*compat.versions(watched), *map(compat.local_accesses, watched))
         steps = next(_never_equal) if self.changes_unseen else optimizer_steps()
         return Stamp(steps, counters, None if packed else _addresses(locals_))
 

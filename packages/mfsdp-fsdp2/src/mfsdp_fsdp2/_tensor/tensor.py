@@ -61,9 +61,17 @@ class ShardedDTensor(DTensor):
         self._sharding = other._sharding
 
     def _defer(self, produce: Callable[[], None]) -> None:
-        """Withhold the values until first use; `produce` then restores `_local_tensor`."""
+        """Withhold the values until first use; `produce` must then call `_resume`."""
         self._produce = produce
         del self._local_tensor
+
+    @property
+    def _is_deferred(self) -> bool:
+        return self._produce is not None
+
+    def _resume(self, local: torch.Tensor) -> None:
+        """End a deferral: the values are now in `local`."""
+        self._local_tensor, self._produce = local, None
 
     if not TYPE_CHECKING:
 
@@ -97,7 +105,7 @@ class ShardedDTensor(DTensor):
                 "Use full_tensor(grad_placements=...)."
             )
         # The caller may write to it in ways that move no version counter.
-        compat.note_handout(self._local_tensor)
+        compat.count_local_access(self._local_tensor)
         if self.requires_grad and torch.is_grad_enabled():
             local: torch.Tensor = _ToLocal.apply(self)  # type: ignore[no-untyped-call]
             compat.honor_dispatch_in_backward(local)

@@ -1,0 +1,30 @@
+"""A module's tables of parameters, children and buffers."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def parameters_and_children(modules: list[torch.nn.Module]) -> Iterable[Any]:
+    tables = itertools.chain.from_iterable(map(_PARAMETERS_AND_CHILDREN, modules))
+    return itertools.chain.from_iterable(map(dict.values, tables))
+
+
+_PARAMETERS_AND_CHILDREN = operator.attrgetter("_parameters", "_modules")
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def before_load_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_load_state_dict_pre_hook(hook)
