@@ -16,7 +16,7 @@ from mfsdp_comm.testing import EarlyBackend
 from mfsdp_fsdp2 import fully_shard
 from mfsdp_layout import BlockAtomic, TensorAtomic
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
@@ -136,6 +136,10 @@ def test_subgroups_need_only_their_own_ranks_in_a_world_bound_to_devices(stages)
                 twins.train(1, square_loss)
         dist.all_reduce(torch.zeros(1))  # on gloo
     assert dist.group.WORLD.bound_device_id.type == DEVICE
+    # A later mesh needs all ranks to give its groups the same names.
+    total = torch.ones(1, device=DEVICE)
+    dist.all_reduce(total, group=init_device_mesh(DEVICE, (2, 2)).get_group(0))
+    assert total.item() == 2
 
 
 def impatient():

@@ -43,6 +43,11 @@ require_names(
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed.device_mesh.DeviceMesh._concatenate
     torch.distributed.device_mesh.DeviceMesh._flatten
+    torch.distributed.distributed_c10d._get_default_store
+    torch.distributed.distributed_c10d._get_default_timeout
+    torch.distributed.distributed_c10d._new_process_group_helper
+    torch.distributed.distributed_c10d._pg_names
+    torch.distributed.distributed_c10d._world.pg_group_ranks
     torch.distributed.tensor.DTensor._local_tensor
     torch.distributed.tensor.DTensor._spec
     torch.distributed.tensor._dtensor_spec.DTensorSpec
@@ -76,4 +81,5 @@ from .optimizers import *
 from .stock_fsdp2 import *
 from .storage import *
 from .subclass_dispatch import *
+from .subgroups import *
 from .tensors import *

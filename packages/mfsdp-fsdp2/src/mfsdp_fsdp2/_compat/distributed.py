@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,23 +22,6 @@ def update_unpickled_mesh(mesh: DeviceMesh) -> None:
 
 def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
     return mesh[names]._flatten("_".join(names))
-
-
-def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.ProcessGroup:
-    """A process group that only its own ranks need to create."""
-    world: Any = dist.group.WORLD
-    # While the world is bound to a device, torch splits its communicator, which takes every rank.
-    device, world.bound_device_id = world.bound_device_id, None
-    try:
-        group: dist.ProcessGroup = dist.new_group(
-            list(ranks),
-            backend=dist.get_backend(parent),
-            use_local_synchronization=True,
-            device_id=device,
-        )
-    finally:
-        world.bound_device_id = device
-    return group
 
 
 def init_fake_process_group(world_size: int) -> None:
