@@ -1,14 +1,16 @@
 """The interface that every backend implements."""
 
 import contextlib
+import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from mfsdp_comm import _errors, _masks
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._operation import Operation, check_shard, check_tensor, describe, make_header
 
@@ -18,6 +20,22 @@ AddUp = Callable[[Sequence[torch.Tensor]], object]
 
 _Self = TypeVar("_Self", bound="Backend")
 _Error = TypeVar("_Error", bound=BaseException)
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _aborts_if_interrupted(method: _Method) -> _Method:
+    """An interrupt can land on any line, so it may leave this rank out of step with its peers."""
+
+    @functools.wraps(method)
+    def guarded(self: "Backend", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._fail(error)
+            raise
+
+    return cast(_Method, guarded)
 
 
 class Handle(ABC):
@@ -85,6 +103,7 @@ class Backend(ABC):
         """False once this rank has closed the backend, aborted it or seen it fail."""
         return self._failure is None
 
+    @_aborts_if_interrupted
     def reserve(self, sizes_in_bytes: Sequence[int]) -> None:
         """Announce the allocations to come, for backends whose heap is fixed. Collective."""
         self._check_usable()
@@ -93,6 +112,7 @@ class Backend(ABC):
             raise ValueError(f"Sizes to reserve must be non-negative integers; got {sizes}.")
         self._reserve(sizes)
 
+    @_aborts_if_interrupted
     def allocate(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialized vector of communication memory, 256-byte aligned. Collective.
 
@@ -112,6 +132,7 @@ class Backend(ABC):
                 self._fail(error)
                 raise
 
+    @_aborts_if_interrupted
     def register(self) -> None:
         """Register the allocated memory with the transport. Collective; repeats do nothing."""
         self._check_usable()
@@ -136,6 +157,7 @@ class Backend(ABC):
     def step_finished(self) -> None:  # noqa: B027
         """Called on every rank after each backward, when a step's memory has been allocated."""
 
+    @_aborts_if_interrupted
     def all_gather(
         self,
         output: torch.Tensor,
@@ -154,6 +176,7 @@ class Backend(ABC):
         check_shard(shard, output, op, self.rank)
         return self._all_gather(output, shard, op)
 
+    @_aborts_if_interrupted
     def reduce_scatter(
         self,
         shard: torch.Tensor,
@@ -168,6 +191,7 @@ class Backend(ABC):
         check_shard(shard, full, op, self.rank)
         return self._reduce_scatter(shard, full, op)
 
+    @_aborts_if_interrupted
     def reduce_scatter_with(
         self,
         add_up: AddUp,
@@ -187,10 +211,12 @@ class Backend(ABC):
             raise TypeError(f"`add_up` must be a function, not {type(add_up).__name__}.")
         return self._reduce_scatter_with(add_up, full, op)
 
+    @_aborts_if_interrupted
     def all_reduce(self, tensor: torch.Tensor, *, tag: str = "") -> Handle:
         """Sum `tensor` over the ranks in place. Every rank gets the same bits."""
         return self._all_reduce(tensor, self._describe("all_reduce", tensor, "tensor", None, tag))
 
+    @_aborts_if_interrupted
     def exchange(self, payload: bytes, *, tag: str = "") -> list[bytes]:
         """Every rank's `payload`, by rank. Blocks on peers' hosts, never on the device."""
         self._check_usable()
@@ -238,8 +264,7 @@ class Backend(ABC):
 
     def _fail(self, error: _Error) -> _Error:
         """Abort because of `error`, and return it for the caller to raise."""
-        ours = isinstance(error, CommunicationError)
-        self.abort(str(error) if ours else f"{type(error).__name__}: {error}")
+        self.abort(_errors.describe(error))
         return error
 
     def _leave(self, failure: str, reason: str | None) -> None:
@@ -261,6 +286,11 @@ class Backend(ABC):
 
     def _register(self) -> None:  # noqa: B027
         """Register memory. Backends that need no registration have nothing to do."""
+
+    def _union(self, mask: int, digest: bytes, header: bytes) -> int | None:
+        """The OR of all ranks' masks, or None if their digests differ. For `Control.union`."""
+        values = set(self._exchange(_masks.pack(mask, digest), header))
+        return _masks.unpack(functools.reduce(_masks.merge, values))
 
     def _reduce_scatter_with(self, add_up: AddUp, full: torch.Tensor, op: Operation) -> Handle:
         """For backends that set `maps_peers`."""

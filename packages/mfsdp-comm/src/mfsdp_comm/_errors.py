@@ -64,5 +64,11 @@ def peer_left(rank: int, reason: str | None, header: bytes) -> PeerLeftError:
     return PeerLeftError(f"Cannot finish {readable(header)}: rank {rank} aborted: {reason}")
 
 
+def describe(error: BaseException) -> str:
+    """The reason to give peers for aborting because of `error`."""
+    ours = isinstance(error, CommunicationError)
+    return str(error) if ours else f"{type(error).__name__}: {error}"
+
+
 def readable(text: bytes) -> str:
-    return text.decode(errors="replace")  # Truncation may have cut a character.
+    return text.decode(errors="replace").rstrip()  # Truncation may have cut a character.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from mfsdp_comm import _errors
 
-DIGEST_BYTES = 16
+_DIGEST_BYTES = 16
 _ENTRIES_KEPT = 8192
 
 
@@ -15,7 +15,7 @@ class Journal:
     """The headers since the last comparison: a digest of them all, and the latest in full."""
 
     def __init__(self) -> None:
-        self._digest = hashlib.blake2b(digest_size=DIGEST_BYTES)
+        self._digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
         self._headers: deque[bytes] = deque(maxlen=_ENTRIES_KEPT)
         self._length = 0
 

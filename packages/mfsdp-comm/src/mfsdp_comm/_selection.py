@@ -2,16 +2,19 @@
 
 import atexit
 import contextlib
+import json
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm import _registry
+from mfsdp_comm import _errors, _registry
 from mfsdp_comm._backend import Backend
+from mfsdp_comm._control.channel import Channel
+from mfsdp_comm._control.group import control_group
 from mfsdp_comm._errors import CommunicationError, PeerLeftError, SelectionError, list_by_rank
-from mfsdp_comm._lobby import meet
 from mfsdp_comm._torch_compat import is_destroyed, is_fake, transports
 
 _VARIABLES = ("MFSDP_BACKEND", "FSDP_ALL_GATHER_BACKEND")
@@ -38,9 +41,7 @@ def open_backend(
     `name` defaults to MFSDP_BACKEND, then FSDP_ALL_GATHER_BACKEND, then "auto", which is "shm"
     for CPU ranks that can share memory and otherwise "torch". `device` defaults to the group's.
     """
-    request = _complete(name, group, device)
-    _agree(request, already_open=False)
-    return _open(request)
+    return _in_step(_complete(name, group, device), _open_new)
 
 
 def shared_backend(
@@ -50,7 +51,26 @@ def shared_backend(
     device: torch.device | str | None = None,
 ) -> Backend:
     """Like `open_backend`, but equal requests get the same backend for as long as it works."""
-    request = _complete(name, group, device)
+    return _in_step(_complete(name, group, device), _open_shared)
+
+
+def _in_step(request: _Request, open_it: Callable[[_Request], Backend]) -> Backend:
+    """After an interrupt, release the peers that wait for this rank's next vote."""
+    control = control_group(request.group)
+    try:
+        return open_it(request)
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            control.abort(_errors.describe(error))
+        raise
+
+
+def _open_new(request: _Request) -> Backend:
+    _agree(request, already_open=False)
+    return _open(request)
+
+
+def _open_shared(request: _Request) -> Backend:
     _check_shared(request.group)
     if not _agree(request, already_open=request in _shared):
         if request in _shared:
@@ -61,13 +81,14 @@ def shared_backend(
 
 def _check_shared(group: dist.ProcessGroup) -> None:
     """Drop the shared backends that no longer work, here or on a peer."""
-    for request, backend in list(_shared.items()):
+    for request, backend in _shared.copy().items():
         if request.group is group and backend.usable:
-            # A peer that has moved on to training is named here; the lobby would wait for it.
+            # A peer that has moved on to training is named here; a vote would wait for it.
             with contextlib.suppress(PeerLeftError):
                 backend.exchange(b"", tag="setting up another user of the backend")
-        if not backend.usable or is_destroyed(request.group):
-            _shared.pop(request).close()
+        # Another group's broken backend is left to that group, which may be another thread's.
+        if is_destroyed(request.group) or (request.group is group and not backend.usable):
+            _shared.pop(request, backend).close()
 
 
 @atexit.register
@@ -124,7 +145,15 @@ def _label(wanted: object) -> str:
 def _agree(request: _Request, *, already_open: bool) -> bool:
     """Raise unless all ranks ask for the same thing. True if all of them have it open."""
     asked = f"{_label(request.wanted)} on {request.device.type}"
-    answers = meet(request.group, [asked, already_open], "choosing a backend")
+    control, answers = control_group(request.group), None
+    while answers is None:
+        channel = control.common_channel()
+        try:
+            answers = _exchange(channel, [asked, already_open], "choosing a backend")
+        except PeerLeftError:
+            # A peer was interrupted in an earlier call, which had already finished here.
+            if not channel.was_aborted_before_last_round():
+                raise
     if any(theirs != asked for theirs, _ in answers):
         by_rank = _by_global_rank(request.group, [theirs for theirs, _ in answers])
         raise SelectionError(
@@ -144,19 +173,21 @@ def _open(request: _Request) -> Backend:
 
 
 def _open_exactly(request: _Request) -> Backend:
+    # Taken once: if it fails inside `_open`, the last vote must fail too, not wait on the next.
+    channel = control_group(request.group).common_channel()
     # Local steps are voted on first: a rank that fails them would be missing from `_open`.
     try:
         backend = _construct(request)
     except Exception as error:
-        _vote(request, error)
+        _vote(request, channel, error)
         raise
-    _vote(request, None)
+    _vote(request, channel, None)
     try:
         try:
             backend._open()
         except Exception as error:
-            _vote(request, backend._fail(error))
-        _vote(request, None)
+            _vote(request, channel, backend._fail(error))
+        _vote(request, channel, None)
     except BaseException:
         backend.close()
         raise
@@ -171,17 +202,23 @@ def _construct(request: _Request) -> Backend:
     return backend_class(request.group, request.device)
 
 
-def _vote(request: _Request, error: Exception | None) -> None:
+def _vote(request: _Request, channel: Channel, error: Exception | None) -> None:
     """Raise on every rank if any of them has an `error`."""
     problem = None
     if error is not None:
         problem = str(error) if isinstance(error, CommunicationError) else repr(error)
-    problems = _by_global_rank(request.group, meet(request.group, problem, "opening a backend"))
+    problems = _by_global_rank(request.group, _exchange(channel, problem, "opening a backend"))
     if problems:
         raise SelectionError(
             f"Cannot open the backend {_label(request.wanted)}:{list_by_rank(problems)}\n"
             f"{how_to_choose()}"
         ) from error
+
+
+def _exchange(channel: Channel, statement: Any, purpose: str) -> list[Any]:
+    answers = channel.exchange(json.dumps(statement).encode(), purpose.encode())
+    parsed = {answer: json.loads(answer) for answer in set(answers)}
+    return [parsed[answer] for answer in answers]
 
 
 def _by_global_rank(group: dist.ProcessGroup, statements: list[str | None]) -> dict[int, str]:

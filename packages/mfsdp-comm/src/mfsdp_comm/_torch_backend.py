@@ -1,5 +1,7 @@
-"""The `torch` backend: torch.distributed moves the data, and a side channel keeps ranks honest."""
+"""The `torch` backend: torch.distributed moves the data, and a control channel names faults."""
 
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -7,19 +9,23 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm import _collectives
+from mfsdp_comm import _collectives, _masks
 from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle
-from mfsdp_comm._channel import Channel
+from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
-from mfsdp_comm._errors import CommunicationError, SelectionError, readable
-from mfsdp_comm._journal import DIGEST_BYTES, Journal, first_difference
+from mfsdp_comm._control.group import ControlGroup, control_group
+from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
+from mfsdp_comm._journal import Journal, first_difference
 from mfsdp_comm._operation import Operation
-from mfsdp_comm._patience import Patience
-from mfsdp_comm._torch_compat import is_fake, transports
+from mfsdp_comm._torch_compat import collectives_issued, is_fake, transports
 
 _WAIT_SLICE = timedelta(seconds=1)
 _SPIN_SECONDS = 0.05
+
+# By group and device type, counted up before and after each collective that backends issue. So it
+# is odd if one was cut short.
+_issue_marks: "weakref.WeakKeyDictionary[ControlGroup, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
 class TorchBackend(Backend):
@@ -44,12 +50,34 @@ class TorchBackend(Backend):
         self._journal = None if (self._on_gloo if chosen is None else chosen) else Journal()
 
     def _open(self) -> None:
-        self._channel = Channel(self.group)
+        control = control_group(self.group)
+        self._channel = control.new_channel()
         if self._transport is None:
             raise SelectionError(
                 f"the process group ({dist.get_backend_config(self.group)}) cannot carry "
                 f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
             )
+        self._marks = _issue_marks.setdefault(control, Counter())
+        self._device_type = self.device.type
+        self._check_group_is_in_step()
+
+    def _check_group_is_in_step(self) -> None:
+        """A collective that only some ranks issued before a fault would pair with our first."""
+        header = b"counting earlier collectives"
+        marks = set(self._channel.exchange(b"%d" % self._marks[self._device_type], header))
+        if len(marks) > 1 or int(marks.pop()) % 2:
+            # Torch's count is exact, but may also differ because of the job's own sends.
+            issued = self._channel.exchange(
+                b"%d" % collectives_issued(self.group, self.device), header
+            )
+            if len(set(issued)) > 1:
+                counts = [f"{int(count)} operations" for count in issued]
+                raise CommunicationError(
+                    "an earlier fault left the process group with a collective that only some "
+                    "ranks have issued. Make a new process group, or restart the job. Issued:"
+                    + list_by_rank(dict(zip(self.global_ranks, counts, strict=True)))
+                )
+        self._marks[self._device_type] = 0
 
     def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
         padded = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.device)
@@ -71,22 +99,33 @@ class TorchBackend(Backend):
         try:
             if self._journal is None:
                 return self._channel.exchange(payload, header)
-            journal, self._journal = self._journal, Journal()
-            return self._exchange_with_journal(payload, header, journal)
+            if self._union(0, _masks.digest_of(payload), header) is None:
+                return self._channel.gather(payload, header)
+            return [payload] * self.world_size
         except BaseException as error:
             self._fail(error)
             raise
 
-    def _exchange_with_journal(
-        self, payload: bytes, header: bytes, journal: Journal
-    ) -> list[bytes]:
+    def _union(self, mask: int, digest: bytes, header: bytes) -> int | None:
+        try:
+            if self._journal is None:
+                return self._channel.union(mask, digest, header)
+            value = _masks.pack(mask, digest)
+            return _masks.unpack(self._compare_journals(self._journal, value, header))
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _compare_journals(self, journal: Journal, value: bytes, header: bytes) -> bytes:
+        """Raise unless all ranks ran the same operations. The same round merges a union's value."""
+        self._journal = Journal()
         # Ranks may have parted before this exchange, so the journal judges its header too.
         journal.record(header)
-        answers = self._channel.exchange(journal.digest() + payload, header, compare=False)
-        if len({answer[:DIGEST_BYTES] for answer in answers}) > 1:
-            dumps = self._channel.exchange(journal.dump(), header, compare=False)
+        total = self._channel.reduce(value, _masks.merge, journal.digest(), header)
+        if total is None:
+            dumps = self._channel.gather(journal.dump(), header, compare=False)
             raise first_difference(dict(zip(self.global_ranks, dumps, strict=True)))
-        return [answer[DIGEST_BYTES:] for answer in answers]
+        return total
 
     def _announce(self, header: bytes) -> None:
         """Have the next operation compared between ranks, now or at the next exchange."""
@@ -105,7 +144,9 @@ class TorchBackend(Backend):
         # The fake process group, whose results mean nothing, refuses unequal counts.
         idle = not any(op.counts) or (self._transport == "fake" and not op.even)
         try:
+            self._marks[self._device_type] += 1
             started = Started([]) if idle else start(self.group, *arguments)
+            self._marks[self._device_type] += 1
         except BaseException as error:
             self._fail(error)
             raise
@@ -114,6 +155,7 @@ class TorchBackend(Backend):
     def _wait(self, started: Started, header: bytes) -> None:
         self._check_usable()
         try:
+            self._channel.set_waiting(True)
             for work in started.works:
                 if self._on_gloo:
                     self._wait_on_host(work, header)
@@ -124,11 +166,12 @@ class TorchBackend(Backend):
             if self._on_gloo and self.device.type != "cpu":
                 # Gloo has blocked the host already. This makes one wait serve every stream.
                 torch.accelerator.current_stream(self.device).synchronize()
-        except CommunicationError as error:
+            self._channel.set_waiting(False)
+        except BaseException as error:
+            if isinstance(error, RuntimeError) and not isinstance(error, CommunicationError):
+                raise self._fail(self._channel.explain(error, header)) from error
             self._fail(error)
             raise
-        except RuntimeError as error:
-            raise self._fail(self._channel.explain(error, header)) from error
 
     def _wait_on_host(self, work: Any, header: bytes) -> None:
         """Wait in slices, because gloo does not wake a rank whose peer's peer has failed."""
@@ -144,14 +187,13 @@ class TorchBackend(Backend):
 
     def _poll(self, done: Callable[[], bool], header: bytes) -> None:
         """Block until `done()`, for vendor work that no watchdog covers. Raises on a fault."""
-        patience = Patience(self.group, _SPIN_SECONDS)
+        backoff = Backoff(self.group, _SPIN_SECONDS)
         while not done():
-            if not patience.pause():
+            if not backoff.pause():
                 continue
             try:
-                self._channel.raise_if_lost(set(range(self.world_size)) - {self.rank}, header)
-                self._channel.raise_if_aborted(header)
-                if timeout := patience.expired_timeout():
+                self._channel.raise_if_lost_or_aborted(header)
+                if timeout := backoff.expired_timeout():
                     raise CommunicationError(
                         f"Waited {timeout:g} s, the process group's timeout, for "
                         f"{readable(header)}. Look for a rank that is stuck or runs something else."
@@ -161,11 +203,11 @@ class TorchBackend(Backend):
                 raise
 
     def _notify_peers(self, reason: str | None) -> None:
-        self._channel.notify(reason)
+        self._channel.leave(reason)
 
     def _close(self) -> None:
-        if (channel := vars(self).pop("_channel", None)) is not None:
-            channel.linger()
+        if hasattr(self, "_channel"):
+            self._channel.linger()
 
 
 class _TorchHandle(Handle):

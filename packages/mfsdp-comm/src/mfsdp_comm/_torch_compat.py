@@ -22,6 +22,8 @@ require_names(
     torch.distributed.ProcessGroup._device_types
     torch.distributed.ProcessGroup._get_backend
     torch.distributed.ProcessGroup._get_sequence_number_for_group
+    torch.distributed.ProcessGroupGloo._Options._devices
+    torch.distributed.ProcessGroupGloo._Options._threads
     torch.distributed.distributed_c10d._get_process_group_store
     torch.distributed.distributed_c10d._world.pg_map
     """,
@@ -69,20 +71,32 @@ def timeout_seconds(group: dist.ProcessGroup) -> float:
     return dist.constants.default_pg_timeout.total_seconds()
 
 
-def new_side_group(group: dist.ProcessGroup) -> Any:
-    """A gloo context for the ranks of `group`, unknown to torch's registry of groups.
+def store_of(group: dist.ProcessGroup) -> Store:
+    return c10d._get_process_group_store(group)
 
-    `dist.new_group` would need the ranks outside `group`, or upset the names of later groups.
+
+def store_host(store: Store) -> str | None:
+    """The host that serves `store`, if it is reached over the network."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None
+
+
+def new_lazy_gloo(group: dist.ProcessGroup, store: Store, interface: str, address: str) -> Any:
+    """A gloo backend for the ranks of `group`, which connects two ranks when both first use it.
+
+    Torch's registry does not know it: `dist.new_group` would need the ranks outside `group`, or
+    upset the names of later groups.
     """
-    store = c10d._get_process_group_store(group)
-    # Counted in the store, which can outlive this process's groups and keeps their old keys.
-    generation = store.add(f"mfsdp/generation/{group.rank()}", 1)
-    return dist.ProcessGroupGloo(
-        PrefixStore(f"mfsdp/{generation}", store),
-        group.rank(),
-        group.size(),
-        timedelta(seconds=timeout_seconds(group)),
-    )
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timedelta(seconds=timeout_seconds(group))
+    options._threads = 1
+    if interface or address:
+        options._devices = [gloo.create_device(address, interface, lazy_init=True)]
+    else:
+        options._devices = [gloo.create_default_device(lazy_init=True)]
+    return gloo(store, group.rank(), group.size(), options)
 
 
 def blocking_group(frame: FrameType) -> dist.ProcessGroup | None:
@@ -93,9 +107,10 @@ def blocking_group(frame: FrameType) -> dist.ProcessGroup | None:
     return None if arguments.get("async_op") else arguments.get("group") or dist.group.WORLD
 
 
-def collectives_issued(group: dist.ProcessGroup) -> int:
-    """How many collectives this rank has issued on `group`; 0 if its transport does not count."""
+def collectives_issued(group: dist.ProcessGroup, device: torch.device | None = None) -> int:
+    """How many operations this rank has issued on `group`; 0 if its transport does not count."""
     try:
-        return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    except RuntimeError:
+        counter: Any = group if device is None else group._get_backend(device)
+        return int(counter._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
         return 0

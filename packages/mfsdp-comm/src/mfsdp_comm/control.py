@@ -1,51 +1,109 @@
 """How ranks agree on small values."""
 
-import hashlib
 import itertools
 import json
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from mfsdp_comm._backend import Backend
+from mfsdp_comm._backoff import Backoff
+from mfsdp_comm._control.group import control_group
+from mfsdp_comm._errors import CommunicationError, describe, stalled
+from mfsdp_comm._masks import digest_of
+from mfsdp_comm._operation import make_header
 
-__all__ = ["Control", "first_difference", "name_ranks"]
+__all__ = ["Control", "GroupChannel", "first_difference", "name_ranks"]
 
-_DIGEST_BYTES = 16
+_T = TypeVar("_T")
+
+
+class GroupChannel:
+    """For one piece of work by the ranks of a process group, where there is no backend.
+
+    It runs on the group's control group, in order with the opening of backends and with other
+    such work. After an error it stays broken; make another. The first for a group is collective.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._control = control_group(group)
+        self._channel = self._control.common_channel()
+        self.group, self.global_ranks = group, self._channel.global_ranks
+
+    @property
+    def name(self) -> str:
+        """The same on all ranks, and new after each failure."""
+        return str(self._channel.number)
+
+    @property
+    def usable(self) -> bool:
+        return self._channel.usable
+
+    def exchange(self, payload: bytes, *, tag: str = "") -> list[bytes]:
+        """Every rank's `payload`, by rank."""
+        return self._channel.exchange(payload, make_header("exchange", tag))
+
+    def connect(self, peers: Collection[int], tag: str) -> Any:
+        """A new gloo backend that reaches only `peers`, which must list this rank. Collective."""
+        return self._control.connect(self._channel, peers, make_header("connecting", tag))
+
+    def wait_for(self, peers: Collection[int], done: Callable[[], bool], tag: str) -> None:
+        """Poll for something that `peers` do. Raises on any rank's fault, or at the timeout."""
+        backoff = Backoff(self.group, 0)
+        while not done():
+            if backoff.pause():
+                self._channel.raise_if_lost_or_aborted(tag.encode())
+                if timeout := backoff.expired_timeout():
+                    ranks = [self.global_ranks[peer] for peer in sorted(peers)]
+                    raise stalled(ranks, tag.encode(), timeout)
+
+    def abort(self, reason: str) -> None:
+        """Break the channel, so that peers waiting for this rank raise with `reason`."""
+        self._channel.leave(reason)
+
+    def _check_usable(self) -> None:
+        """The channel checks this itself."""
+
+    def _union(self, mask: int, digest: bytes, header: bytes) -> int | None:
+        return self._channel.union(mask, digest, header)
 
 
 class Control:
-    """The ranks that `backends` span, as the axes of a mesh. With none, this rank alone.
+    """The ranks that `axes` span, as the axes of a mesh. With none, this rank alone.
 
-    Every method is collective, and is ordered with the backends' other operations. `tag` says in
+    Every method is collective, and is ordered with the axes' other operations. `tag` says in
     words what a call is for; ranks compare it, and errors quote it.
     """
 
-    def __init__(self, *backends: Backend) -> None:
-        self._backends = backends
-        self.size = math.prod(backend.world_size for backend in backends)
+    def __init__(self, *axes: Backend | GroupChannel) -> None:
+        self._axes = axes
+        self.size = math.prod(len(axis.global_ranks) for axis in axes)
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup | None = None) -> "Control":
+        """The ranks of `group`, by default the world, with no backend. Use it for one task."""
+        group = dist.group.WORLD if group is None else group
+        if group is None:
+            raise CommunicationError("There is no process group. Call init_process_group first.")
+        return cls(GroupChannel(group))
 
     def gather(self, value: Any, tag: str) -> list[tuple[Any, list[int]]]:
         """Each distinct JSON value that ranks gave, with their global ranks, lowest first."""
-        senders = {json.dumps(value): [dist.get_rank()]}
-        for backend in self._backends:
-            received, senders = backend.exchange(json.dumps(senders).encode(), tag=tag), {}
-            for payload in received:
-                for text, ranks in json.loads(payload).items():
-                    senders.setdefault(text, []).extend(ranks)
+        own = json.dumps(value)
+        senders = self._along_all_axes(lambda: self._senders(own, tag))
         answers = [(json.loads(text), sorted(ranks)) for text, ranks in senders.items()]
         return sorted(answers, key=lambda answer: answer[1])
 
     def union(self, mask: int, tag: str, digest: int = 0) -> int | None:
-        """The OR of all ranks' masks, or None on every rank if their digests differ."""
-        answers = [answer for answer, _ in self.gather([hex(mask), hex(digest)], tag)]
-        if len({theirs for _, theirs in answers}) > 1:
-            return None
-        for theirs, _ in answers:
-            mask |= int(theirs, 16)
-        return mask
+        """The OR of all ranks' masks, or None on every rank if their digests differ.
+
+        On the `torch` backend and its subclasses, a rank's work does not grow with the world.
+        """
+        if mask < 0:
+            raise ValueError(f"`mask` must not be negative, but is {mask}.")
+        return self._along_all_axes(lambda: self._union(mask, tag, digest))
 
     def agree(
         self,
@@ -55,7 +113,7 @@ class Control:
         kind: type[Exception] = ValueError,
     ) -> None:
         """Raise on every rank unless all have the same (subject, text) pairs, in the same order."""
-        digest = hashlib.blake2b(json.dumps(facts).encode(), digest_size=_DIGEST_BYTES).digest()
+        digest = digest_of(json.dumps(facts).encode())
         if self.union(0, tag, int.from_bytes(digest, "little")) is None:
             raise kind(f"{first_difference(self.gather(facts, tag))} {cure}")
 
@@ -69,6 +127,41 @@ class Control:
             raise error
         kind = ValueError if is_value_error else RuntimeError
         raise kind(f"On {name_ranks(ranks)}: {message}") from error
+
+    def _along_all_axes(self, collective: Callable[[], _T]) -> _T:
+        """A rank that stops on one axis would leave the ranks on the next one waiting."""
+        try:
+            return collective()
+        except BaseException as error:
+            for axis in self._axes:
+                axis.abort(describe(error))
+            raise
+
+    def _senders(self, own: str, tag: str) -> dict[str, list[int]]:
+        if not self._axes:
+            return {own: [dist.get_rank()]}
+        first, *others = self._axes
+        senders: dict[str, list[int]] = {}
+        received = first.exchange(own.encode(), tag=tag)
+        for rank, payload in zip(first.global_ranks, received, strict=True):
+            senders.setdefault(payload.decode(), []).append(rank)
+        for axis in others:
+            received, senders = axis.exchange(json.dumps(senders).encode(), tag=tag), {}
+            for payload in received:
+                for text, ranks in json.loads(payload).items():
+                    senders.setdefault(text, []).extend(ranks)
+        return senders
+
+    def _union(self, mask: int, tag: str, digest: int) -> int | None:
+        # Errors call this an exchange, but the space keeps it from ever pairing with a real one.
+        header = make_header("exchange", tag) + b" "
+        short = digest_of(b"%x" % digest)
+        flagged = mask << 1  # The lowest bit tells later axes that digests differed on this one.
+        for axis in self._axes:
+            axis._check_usable()
+            total = axis._union(flagged, short, header)
+            flagged = 1 if total is None else total
+        return None if flagged & 1 else flagged >> 1
 
 
 def first_difference(answers: Sequence[tuple[Any, list[int]]]) -> str:

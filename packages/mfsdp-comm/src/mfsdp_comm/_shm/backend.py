@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import platform
 import sys
@@ -12,10 +13,16 @@ from itertools import accumulate
 import torch
 
 from mfsdp_comm._backend import AddUp, Backend, Handle
+from mfsdp_comm._control.group import control_group
 from mfsdp_comm._errors import SelectionError
-from mfsdp_comm._lobby import meet
 from mfsdp_comm._operation import Operation
-from mfsdp_comm._shm.control import CONTROL_BYTES, INLINE_BYTES, NO_SEGMENT, Control, pack_note
+from mfsdp_comm._shm.control_block import (
+    CONTROL_BYTES,
+    INLINE_BYTES,
+    NO_SEGMENT,
+    ControlBlock,
+    pack_note,
+)
 from mfsdp_comm._shm.faults import Faults, Process
 from mfsdp_comm._shm.memory import Segment, SegmentTable, stride_for
 from mfsdp_comm._shm.queue import Plan, Queue, Transfer
@@ -50,7 +57,7 @@ class ShmBackend(Backend):
         if is_fake(self.group):
             raise SelectionError("a fake process group has no peers to share with. Use 'torch'.")
         segment, processes = self._connect()
-        self._control = Control(segment, self.rank, self.world_size)
+        self._control = ControlBlock(segment, self.rank, self.world_size)
         self._faults = Faults(self._control, self.group, processes)
         self._queue = Queue(self, self._control, self._faults)
         self._segments = SegmentTable()
@@ -60,27 +67,30 @@ class ShmBackend(Backend):
         self._plans: dict[tuple[bytes, int, int], Plan] = {}
 
     def _connect(self) -> tuple[Segment, list[Process]]:
-        """Map the control block. Whatever fails, each rank attends both meetings."""
+        """Map the control block. Whatever error it meets, each rank joins both exchanges."""
         stride = stride_for(CONTROL_BYTES)
+        channel = control_group(self.group).common_channel()
         with contextlib.ExitStack() as offered:
             try:
                 ticket = self._offer(offered, stride)
             except OSError as error:
-                meet(self.group, None, "sharing memory")
-                meet(self.group, None, "mapping memory")
+                channel.exchange(b"null", b"sharing memory")
+                channel.exchange(b"", b"mapping memory")
                 raise _cannot_share(error) from error
-            answers = meet(self.group, [ticket, *Process.find(os.getpid())], "sharing memory")
+            own = json.dumps([ticket, *Process.find(os.getpid())]).encode()
+            answers = [json.loads(each) for each in channel.exchange(own, b"sharing memory")]
             try:
                 if answers[0] is None:
                     raise FileNotFoundError("the first rank could not create it")
                 processes = [Process(pid, started) for _, pid, started in answers]
                 if not all(process.is_running() for process in processes):
                     raise ProcessLookupError("the other ranks' processes are not visible")
-                return Segment(answers[0][0], stride, self.rank, 0), processes
+                segment = Segment(answers[0][0], stride, self.rank, 0)
             except OSError as error:
+                channel.exchange(b"", b"mapping memory")
                 raise _cannot_share(error) from error
-            finally:
-                meet(self.group, None, "mapping memory")
+            channel.exchange(b"", b"mapping memory")
+        return segment, processes
 
     def _offer(self, offered: contextlib.ExitStack, stride: int) -> str:
         """The first rank creates every rank's part, and holds it open until all have mapped it."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from mfsdp_comm import _errors
-from mfsdp_comm._patience import Patience
-from mfsdp_comm._shm.control import DONE, ISSUED, STUCK, Control
+from mfsdp_comm._backoff import Backoff
+from mfsdp_comm._shm.control_block import DONE, ISSUED, STUCK, ControlBlock
 from mfsdp_comm._torch_compat import blocking_group, collectives_issued
 
 _WATCH_SECONDS = 1.0
@@ -41,7 +41,7 @@ class Faults:
     """Checks that raise when an operation can no longer finish. `index` is its position."""
 
     def __init__(
-        self, control: Control, group: dist.ProcessGroup, processes: Sequence[Process]
+        self, control: ControlBlock, group: dist.ProcessGroup, processes: Sequence[Process]
     ) -> None:
         self.thread = threading.get_ident()  # The one that used the backend last.
         self._control = control
@@ -76,10 +76,10 @@ class Faults:
                 raise _errors.peer_left(self._global_ranks[peer], reason, header)
 
     def check_blocked(
-        self, index: int, header: bytes, condition: tuple[int, int], patience: Patience
+        self, index: int, header: bytes, condition: tuple[int, int], backoff: Backoff
     ) -> None:
         """Pause, then raise if the peers that have not met `condition` never will."""
-        check_due = patience.pause()
+        check_due = backoff.pause()
         departures = self._control.departures()
         if not (departures or check_due):
             return
@@ -94,13 +94,13 @@ class Faults:
             if peer in departures and behind:
                 raise _errors.peer_left(self._global_ranks[peer], departures[peer], header)
         if check_due and behind:
-            self._check_stalled(behind, header, patience)
+            self._check_stalled(behind, header, backoff)
 
-    def _check_stalled(self, behind: list[int], header: bytes, patience: Patience) -> None:
-        if timeout := patience.expired_timeout():
+    def _check_stalled(self, behind: list[int], header: bytes, backoff: Backoff) -> None:
+        if timeout := backoff.expired_timeout():
             raise _errors.stalled(self._names(behind), header, timeout)
         stuck = [peer for peer in behind if self._waits_for_us_in_torch(peer)]
-        if stuck and patience.waited > _DEADLOCK_SECONDS:
+        if stuck and backoff.waited > _DEADLOCK_SECONDS:
             doing = {self._global_ranks[self._control.rank]: header}
             elsewhere = b"a torch.distributed collective, such as barrier()"
             raise _errors.mismatch(doing | dict.fromkeys(self._names(stuck), elsewhere))

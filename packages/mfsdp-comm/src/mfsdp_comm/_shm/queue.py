@@ -8,9 +8,9 @@ from threading import get_ident
 from typing import NamedTuple
 
 from mfsdp_comm._backend import Backend, Handle
+from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._errors import CommunicationError
-from mfsdp_comm._patience import Patience
-from mfsdp_comm._shm.control import ALARM, DONE, ISSUED, RING_SLOTS, Control
+from mfsdp_comm._shm.control_block import ALARM, DONE, ISSUED, RING_SLOTS, ControlBlock
 from mfsdp_comm._shm.faults import Faults
 from mfsdp_comm._shm.transfers import Steps
 
@@ -51,11 +51,12 @@ class Task(Handle):
             self.queue.run_until(self, True)
 
 
-_queues: "weakref.WeakSet[Queue]" = weakref.WeakSet()
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_queues: "weakref.WeakValueDictionary[int, Queue]" = weakref.WeakValueDictionary()
 
 
 class Queue:
-    def __init__(self, backend: Backend, control: Control, faults: Faults) -> None:
+    def __init__(self, backend: Backend, control: ControlBlock, faults: Faults) -> None:
         self.done = 0
         self._backend = backend
         self._control = control
@@ -67,7 +68,7 @@ class Queue:
         # Each entry holds its operation's buffers until the data has moved.
         self._pending: deque[tuple[Task, Plan, object]] = deque()
         self._steps: Steps | None = None  # What remains of the oldest one's transfer.
-        _queues.add(self)
+        _queues[id(self)] = self
 
     def submit(self, plan: Plan, buffers: object) -> Task:
         index = self._issued
@@ -113,11 +114,11 @@ class Queue:
         self._steps = None
 
     def _block(self, task: Task, condition: Condition) -> None:
-        patience = Patience(self._backend.group, _SPIN_SECONDS)
+        backoff = Backoff(self._backend.group, _SPIN_SECONDS)
         while not self._control.reached(*condition):
             if not self._do_other_work():
                 self._backend._check_usable()  # Another thread may have aborted it.
-                self._faults.check_blocked(task.index, task.header, condition, patience)
+                self._faults.check_blocked(task.index, task.header, condition, backoff)
 
     def _break(self, error: BaseException) -> None:
         self._backend._fail(error)
@@ -159,7 +160,7 @@ class Queue:
         """Advance all of this thread's backends: a peer may wait for them in another order."""
         thread = get_ident()
         finished_any = False
-        for queue in list(_queues):
+        for queue in filter(None, (reference() for reference in _queues.valuerefs())):
             if queue._pending and queue._faults.thread == thread and queue._backend.usable:
                 before = queue.done
                 if queue is self:

@@ -12,7 +12,7 @@ import torch
 
 from mfsdp_comm._backend import AddUp
 from mfsdp_comm._operation import Operation
-from mfsdp_comm._shm.control import PHASE, STAGE_BYTES, Control
+from mfsdp_comm._shm.control_block import PHASE, STAGE_BYTES, ControlBlock
 from mfsdp_comm._shm.memory import view
 
 # A transfer yields whenever it must wait for every peer's (word, target), so it never blocks.
@@ -28,7 +28,7 @@ class Route:
     """
 
     def __init__(
-        self, control: Control, op: Operation, whole: int, shard: int, stride: int | None
+        self, control: ControlBlock, op: Operation, whole: int, shard: int, stride: int | None
     ) -> None:
         self._control, self._op, self._whole, self._shard = control, op, whole, shard
         # Alone, a rank has nothing to stage.
@@ -100,7 +100,7 @@ class Route:
         yield from self.gather(index, same_place) or ()
 
 
-def _barrier(control: Control) -> Steps:
+def _barrier(control: ControlBlock) -> Steps:
     phase = control.own_words[PHASE] + 1
     control.own_words[PHASE] = phase
     while not control.reached(PHASE, phase):
@@ -114,7 +114,7 @@ def _pieces(op: Operation, piece_bytes: int) -> Iterator[tuple[int, list[int]]]:
         yield start, [max(0, min(size - start, piece_bytes)) for size in sizes]
 
 
-def gather_staged(control: Control, whole: int, op: Operation) -> Steps:
+def gather_staged(control: ControlBlock, whole: int, op: Operation) -> Steps:
     rank = control.rank
     slices = [whole + offset * op.dtype.itemsize for offset in op.offsets]
     for start, sizes in _pieces(op, STAGE_BYTES):
@@ -126,7 +126,7 @@ def gather_staged(control: Control, whole: int, op: Operation) -> Steps:
 
 
 def _scatter_staged(
-    control: Control, whole: int, op: Operation, receive: Callable[[int, int, list[int]], None]
+    control: ControlBlock, whole: int, op: Operation, receive: Callable[[int, int, list[int]], None]
 ) -> Steps:
     """`receive` gets each piece of this rank's slice: byte offset, size, and address by peer."""
     rank = control.rank
@@ -142,7 +142,7 @@ def _scatter_staged(
         receive(start, sizes[rank], others)
 
 
-def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> Steps:
+def _reduce_staged(control: ControlBlock, shard: int, whole: int, op: Operation) -> Steps:
     own = whole + op.offsets[control.rank] * op.dtype.itemsize
 
     def add(start: int, nbytes: int, others: list[int]) -> None:
@@ -151,7 +151,7 @@ def _reduce_staged(control: Control, shard: int, whole: int, op: Operation) -> S
     return _scatter_staged(control, whole, op, add)
 
 
-def _show_staged(control: Control, add_up: AddUp, whole: int, op: Operation) -> Steps:
+def _show_staged(control: ControlBlock, add_up: AddUp, whole: int, op: Operation) -> Steps:
     numel = op.counts[control.rank]
     addends = [torch.empty(numel, dtype=op.dtype, device="cpu") for _ in control.peers]
 

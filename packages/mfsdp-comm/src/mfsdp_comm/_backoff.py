@@ -11,14 +11,18 @@ _LONGEST_SLEEP = 0.005
 _CHECK_INTERVAL = 0.25
 
 
-class Patience:
-    """One wait: spin briefly, then sleep, since there may be more ranks than cores."""
+class Backoff:
+    """One wait: spin briefly, then sleep, since there may be more ranks than cores.
 
-    __slots__ = ("_group", "_next_check", "_spin_seconds", "_start", "waited")
+    `hops` is the number of ranks in a row that must wake up to pass the awaited message on.
+    """
 
-    def __init__(self, group: dist.ProcessGroup, spin_seconds: float) -> None:
+    __slots__ = ("_group", "_hops", "_next_check", "_spin_seconds", "_start", "waited")
+
+    def __init__(self, group: dist.ProcessGroup, spin_seconds: float, hops: int = 1) -> None:
         self._group = group
         self._spin_seconds = spin_seconds
+        self._hops = hops
         self._start = time.monotonic()
         self._next_check = _CHECK_INTERVAL
         self.waited = 0.0
@@ -30,7 +34,7 @@ class Patience:
             os.sched_yield()
             return False
         # Oversleeping then costs a fixed small share of the wait.
-        time.sleep(min(self.waited / 32, _LONGEST_SLEEP))
+        time.sleep(min(self.waited / (32 * self._hops), _LONGEST_SLEEP))
         if self.waited < self._next_check:
             return False
         self._next_check = self.waited + _CHECK_INTERVAL

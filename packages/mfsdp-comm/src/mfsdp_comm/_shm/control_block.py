@@ -51,7 +51,7 @@ def pack_note(header: bytes, segment: int, position: int, inline: bytes = b"") -
     return _NOTE.pack(len(header), segment, position) + header + inline
 
 
-class Control:
+class ControlBlock:
     def __init__(self, segment: Segment, rank: int, world_size: int) -> None:
         self.rank = rank
         # Each rank starts with its neighbour, so that they do not all read one peer at once.

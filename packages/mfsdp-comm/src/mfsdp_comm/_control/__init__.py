@@ -1,0 +1,11 @@
+"""The control group: small host-side messages between the ranks of one process group.
+
+Its ranks form a tree, so each has at most five connections at any world size. Lowest first:
+
+    address     which of this host's addresses the other ranks can reach
+    rendezvous  connects a rank to chosen peers over gloo, through the group's store
+    link        messages to and from one neighbour in the tree
+    monitor     a thread that spreads the news of faults, even while its rank is busy or stuck
+    channel     one sequence of collectives over the tree
+    group       the control group of each process group, which hands out channels
+"""

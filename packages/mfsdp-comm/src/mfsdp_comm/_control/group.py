@@ -1,0 +1,138 @@
+"""The control group of each process group."""
+
+import atexit
+import os
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import torch.distributed as dist
+
+from mfsdp_comm import _torch_compat as compat
+from mfsdp_comm._backoff import Backoff
+from mfsdp_comm._control.address import Endpoint
+from mfsdp_comm._control.channel import Channel, neighbours
+from mfsdp_comm._control.link import Link
+from mfsdp_comm._control.monitor import Monitor
+from mfsdp_comm._control.rendezvous import Rendezvous, could_not_connect
+
+
+class ControlGroup:
+    """The tree's connections, and the channels that share them. Get it from `control_group`.
+
+    Each backend has a channel of its own, with an odd number. Everything else takes turns on the
+    *common channel*, which the next even number replaces when it fails.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self._store: compat.Store | None = None
+        self._endpoint = Endpoint()
+        alone = group.size() == 1 or compat.is_fake(group)
+        self._monitor = None if alone else Monitor(group.rank(), self._connect_tree)
+        self._common: Channel | None = None
+        self._last_number = -1
+
+    def common_channel(self) -> Channel:
+        """Each rank meets a failure of this channel once, and then gets the next."""
+        if self._common is None or not self._common.usable:
+            number = 0 if self._common is None else self._common.number + 2
+            self._common = Channel(self.group, self._monitor, number)
+        return self._common
+
+    def abort(self, reason: str) -> None:
+        """Break the common channel, unless it has just failed, so that waiting peers raise."""
+        (self._common or self.common_channel()).leave(reason)
+
+    def new_channel(self) -> Channel:
+        """Collective, on the common channel."""
+        # After an interrupt, some ranks may have counted a channel that others have not.
+        numbers = self.common_channel().exchange(b"%d" % self._last_number, b"opening a channel")
+        self._last_number = max(map(int, set(numbers))) + 2
+        return Channel(self.group, self._monitor, self._last_number)
+
+    def connect(self, channel: Channel, peers: Collection[int], header: bytes) -> Any:
+        """A new gloo backend for bulk data, connected to `peers` only, which must list this rank.
+
+        Collective, on `channel`. The connections close when the backend is dropped.
+        """
+        outcome: list[Any] = []
+        channel.exchange(b"", header)
+        assert self._store is not None
+        store = compat.PrefixStore(f"data/{channel.number}/{channel.rounds}", self._store)
+
+        def connect() -> None:
+            try:
+                outcome.append(Rendezvous(self.group, store).connect(self._endpoint, peers))
+            except Exception as error:
+                outcome.append(error)
+
+        # Nothing wakes a thread that waits for a connection, so another must watch for faults.
+        threading.Thread(target=connect, name="mfsdp-connect", daemon=True).start()
+        backoff = Backoff(self.group, 0)
+        while not outcome:
+            if backoff.pause():
+                channel.raise_if_lost_or_aborted(header)
+        if isinstance(result := outcome.pop(), Exception):
+            raise could_not_connect(result) from result
+        return result
+
+    def wait_until_connected(self) -> None:
+        if self._monitor is None or self._monitor.links is not None:
+            return
+        self._monitor.start()
+        backoff = Backoff(self.group, 0)
+        while self._monitor.links is None:
+            if self._monitor.failure is not None:
+                _groups.pop(self.group, None)
+                raise could_not_connect(self._monitor.failure) from self._monitor.failure
+            backoff.pause()
+
+    def close(self) -> None:
+        if self._common is not None:
+            self._common.linger()
+        if self._monitor is not None:
+            self._monitor.stop()
+        self._store = None
+
+    def _connect_tree(self) -> list[Link]:
+        group, store = self.group, compat.store_of(self.group)
+        # Counted in the store, which can outlive this process's groups and keeps their old keys.
+        generation = store.add(f"mfsdp/generation/{group.rank()}", 1)
+        self._store = compat.PrefixStore(f"mfsdp/{generation}", store)
+        rendezvous = Rendezvous(group, self._store)
+        self._endpoint = rendezvous.choose_endpoint()
+        peers = neighbours(group.rank(), group.size())
+        gloo = rendezvous.connect(self._endpoint, peers)
+        return [Link(gloo, peer) for peer in peers]
+
+
+# Threads share this without a lock: each uses its own group's entry, or copies the keys at once.
+_groups: dict[dist.ProcessGroup, ControlGroup] = {}
+# A forked child, such as a data loader's worker, must never destroy its copy of a gloo backend:
+# that joins threads which it does not have. So it holds every control group for good.
+_inherited: list[ControlGroup] = []
+
+
+def control_group(group: dist.ProcessGroup) -> ControlGroup:
+    """Collective the first time, when it connects the ranks."""
+    for known in list(_groups):
+        if compat.is_destroyed(known) and (stale := _groups.pop(known, None)):
+            stale.close()
+    control = _groups.get(group) or _groups.setdefault(group, ControlGroup(group))
+    control.wait_until_connected()
+    return control
+
+
+@atexit.register
+def _close_all() -> None:
+    while _groups:
+        _groups.popitem()[1].close()
+
+
+def _disown_all() -> None:
+    _inherited.extend(_groups.values())
+    _groups.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

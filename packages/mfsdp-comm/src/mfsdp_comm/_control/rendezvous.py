@@ -1,0 +1,79 @@
+"""Connects a rank to chosen peers over gloo, through the process group's store."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mfsdp_comm import _torch_compat as compat
+from mfsdp_comm._control import address
+from mfsdp_comm._control.address import Endpoint
+from mfsdp_comm._errors import CommunicationError, name_ranks
+
+UNANSWERED_TAG = 2**31 - 1
+_LONGEST_SLEEP = 0.1
+
+
+class Rendezvous:
+    """Every rank of the group makes one with the same `store`, and the same calls on it."""
+
+    def __init__(self, group: dist.ProcessGroup, store: compat.Store) -> None:
+        self._group, self._store = group, store
+
+    def choose_endpoint(self) -> Endpoint:
+        store, has_gloo = self._store, "gloo" in compat.transports(self._group).values()
+        endpoint = address.configured_endpoint(has_gloo)
+        if endpoint is None and (own := address.address_towards(compat.store_host(store))):
+            endpoint = Endpoint(address=own)
+        if has_gloo and endpoint is not None:
+            return endpoint
+        # Ranks on the store's own host learn from the others which way they lie.
+        if endpoint is not None and endpoint.address:
+            store.set("address", endpoint.address)
+        host = address.host_identity()
+        if self._first_value("host", host) != host:
+            store.set("several hosts", "yes")
+        self._barrier("addresses")
+        if endpoint is not None:
+            return endpoint
+        peer = store.get("address").decode() if store.check(["address"]) else None
+        return Endpoint(address=address.fallback_address(store.check(["several hosts"]), peer))
+
+    def connect(self, endpoint: Endpoint, peers: Iterable[int]) -> Any:
+        """A gloo backend with connections to `peers` only. They must list this rank too."""
+        gloo = compat.new_lazy_gloo(self._group, self._store, *endpoint)
+        self._barrier("listening")
+        # A lazy connection waits until both ends use it. In ascending order none can deadlock.
+        for peer in sorted(peers):
+            gloo.recv([torch.empty(1, dtype=torch.uint8, device="cpu")], peer, UNANSWERED_TAG)
+        return gloo
+
+    def _first_value(self, key: str, value: str) -> str:
+        first: bytes = self._store.compare_set(key, "", value)
+        return first.decode()
+
+    def _barrier(self, name: str) -> None:
+        """Polls, because a blocking call holds the store's one connection against other threads."""
+        store, group = self._store, self._group
+        store.set(f"{name}/{group.rank()}", "here")
+        if store.add(f"{name}/count", 1) == group.size():
+            store.set(name, "all here")
+        start, timeout = time.monotonic(), compat.timeout_seconds(group)
+        while not store.check([name]):
+            waited = time.monotonic() - start
+            time.sleep(min(waited / 8, _LONGEST_SLEEP))
+            if waited > timeout:
+                ranks = enumerate(dist.get_process_group_ranks(group))
+                if absent := [rank for at, rank in ranks if not store.check([f"{name}/{at}"])]:
+                    raise CommunicationError(
+                        f"Timed out after {timeout:g} s waiting for {name_ranks(absent)}."
+                    )
+
+
+def could_not_connect(error: Exception) -> CommunicationError:
+    return CommunicationError(
+        "Could not connect the group's ranks over gloo. Every rank must make the same call; "
+        f"between hosts, GLOO_SOCKET_IFNAME may have to name the network interface. {error}"
+    )
