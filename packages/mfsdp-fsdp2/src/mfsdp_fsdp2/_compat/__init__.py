@@ -20,6 +20,7 @@ require_names(
     torch._C.TensorBase._make_wrapper_subclass
     torch._C.TensorBase._use_count
     torch._C._FunctionBase._sequence_nr
+    torch._C._TorchDispatchModeKey.FAKE
     torch._C._autograd._get_sequence_nr
     torch._C._autograd._profiler_enabled
     torch._C._autograd._unsafe_set_version_counter
@@ -27,6 +28,7 @@ require_names(
     torch._C._current_graph_task_id
     torch._C._dispatch_has_kernel_for_dispatch_key
     torch._C._get_accelerator
+    torch._C._get_dispatch_mode
     torch._C._is_alias_of
     torch._C._len_torch_dispatch_stack
     torch._C._set_grad_enabled
@@ -34,6 +36,7 @@ require_names(
     torch._C._swap_tensor_impl
     torch._assert_async
     torch._compile._disable_dynamo
+    torch._dynamo.exc.Unsupported
     torch._foreach_copy_
     torch._foreach_norm
     torch._foreach_zero_
@@ -73,6 +76,7 @@ require_names(
 
 from .autograd import *
 from .distributed import *
+from .dtensor import *
 from .dynamo import *
 from .modules import *
 from .no_grad import *

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.optim import optimizer
 
+_C: Any = torch._C
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
 
@@ -17,6 +21,29 @@ def never_compiled(function: _FunctionT) -> _FunctionT:
 
 def is_tracing() -> bool:
     return torch._guards.CompileContext.try_get() is not None
+
+
+def is_tracing_operation() -> bool:
+    """Tracing also runs operations for real, as when it creates an optimizer's state."""
+    return is_tracing() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def break_graph(what: str) -> NoReturn:
+    """Have torch.compile, which is tracing the caller, run `what` eagerly instead."""
+    raise torch._dynamo.exc.Unsupported(f"mfsdp does not compile {what}.")
+
+
+def run_uncompiled(what: str) -> None:
+    if is_tracing_operation():
+        break_graph(what)
+
+
+def in_optimizer_step() -> bool:
+    """Whether the caller runs inside the wrapper that calls an optimizer's step hooks."""
+    return any(
+        "wrapper" in frame.f_code.co_name and frame.f_code.co_filename == optimizer.__file__
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def mark_managed(module: torch.nn.Module, managed: bool) -> None:

@@ -1,24 +1,15 @@
-"""Tensor subclasses, DTensor's fields, and kernels that work on lists."""
+"""Tensor subclasses, and kernels that work on lists."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec as DTensorSpec
-from torch.distributed.tensor._dtensor_spec import TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _pytree
 
 from .autograd import hook_tables, set_hook_tables
-
-StridedShard = _StridedShard
 
 _C: Any = torch._C
 _TensorT = TypeVar("_TensorT", bound=torch.Tensor)
@@ -45,30 +36,8 @@ def make_wrapper(
     return wrapper
 
 
-def make_spec(
-    mesh: DeviceMesh,
-    placements: tuple[Placement, ...],
-    shape: torch.Size,
-    stride: tuple[int, ...],
-    dtype: torch.dtype,
-) -> DTensorSpec:
-    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, stride, dtype))
-
-
-# A DTensor's own rows. Unlike `to_local()`, this records nothing for autograd.
-local_tensor: Callable[[DTensor], torch.Tensor] = operator.attrgetter("_local_tensor")
-
-
-def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
-    tensor._local_tensor = local
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if type(tensor) is DTensor else tensor
-
-
-def wait_for_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+# How `nn.Parameter(tensor)` marks a tensor subclass, whose type it cannot change.
+PARAMETER_FLAG = "_is_param"
 
 
 def leaves(value: Any) -> list[Any]:

@@ -9,11 +9,14 @@ import torch
 
 from .. import _compat as compat
 from . import gathering
+from .dispatch import Kind, handles
 from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
 
 
+@handles(Kind.POINTWISE, "copy_", "_to_copy", "clone", "_pin_memory")
+@handles("fill", "fill_", "zero", "zero_", "empty_like", "zeros_like", "ones_like", "full_like")
 def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     written = compat.written_arguments(op)
     arguments = [*enumerate(args), *kwargs.items()]
@@ -35,6 +38,7 @@ def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     return operands.finish(result, lambda local: ShardedDTensor(local.contiguous(), sharding))
 
 
+@handles(Kind.OPTIMIZER_KERNEL)
 def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Foreach and fused kernels: still one call, on the lists of local tensors."""
     written = compat.written_arguments(op)
@@ -49,7 +53,7 @@ def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     if shardings is not None:
         for position, column in columns.items():
             if type(column[0]) is ShardedDTensor:
-                plain[position] = [tensor._local_tensor for tensor in column]
+                plain[position] = list(map(compat.local_tensor, column))
                 if position in written:
                     torch.autograd.graph.increment_version(plain[position])
     else:
@@ -70,6 +74,7 @@ def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ]
 
 
+@handles("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 def new(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ShardedDTensor:
     """`new_zeros` and its kin: sharded if the shape is the source's, else replicated."""
     source, shape, *rest = args
@@ -82,8 +87,9 @@ def new(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return ShardedDTensor(op(template, sharding.local_shape, *rest, **kwargs), sharding)
 
 
+@handles("is_pinned", "record_stream")
 def on_local(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(args[0]._local_tensor, *args[1:], **kwargs)
+    return op(compat.local_tensor(args[0]), *args[1:], **kwargs)
 
 
 def _common_sharding(tensors: list[torch.Tensor], targets: list[torch.Tensor]) -> Sharding | None:

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
+from .dispatch import Kind, handles
 from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
@@ -17,6 +18,7 @@ from .tensor import ShardedDTensor, sharding_of
 _warned: set[compat.OpOverload] = set()
 
 
+@handles(Kind.OTHER, "_foreach_max", "_foreach_powsum", "_foreach_mm")
 def gather(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `op` on whole tensors, and store what it modified back into the shards."""
     operands = Operands()
@@ -27,6 +29,7 @@ def gather(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     return operands.finish(result, wrapper_for(tensors))
 
 
+@handles(Kind.RANDOM)
 def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Random operations draw the whole tensor, so values and generator state match unsharded."""
     source, *others = tensors_in(args, kwargs)
@@ -46,6 +49,7 @@ def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return source.copy_(drawn) if name.endswith("_") else drawn
 
 
+@handles(Kind.COLLECTIVE)
 def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def local(tensor: torch.Tensor) -> torch.Tensor:
         if sharding_of(tensor):
@@ -53,7 +57,7 @@ def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
                 f"{op} was given a sharded tensor, of which each rank holds different rows. "
                 "Gradients are already averaged; otherwise pass to_local() or full_tensor()."
             )
-        return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
     return op(*map_value(args, local), **kwargs)
 
@@ -72,7 +76,7 @@ def warn_if_gathered(op: compat.OpOverload, operands: Operands) -> None:
         warnings.warn(
             f"mfsdp gathers whole tensors to run {op}. The result is right, but it is slow and "
             "every rank must make the same call.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from .. import _compat as compat
 from .sharding import Sharding
-from .tensor import ShardedDTensor, sharding_of
+from .tensor import ShardedDTensor, gather_rows, local_in, sharding_of, whole_of
 
 
 def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
@@ -40,30 +41,17 @@ class Operands:
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """All of `tensor`, gathered if it has to be."""
-        if not isinstance(tensor, DTensor):
-            return tensor
-        if isinstance(tensor, ShardedDTensor):
-            if tensor._lazy_view is not None:
-                return tensor._lazy_view.apply(self.whole(tensor._lazy_view.base))
-            if not tensor._sharding.cuts:
-                return tensor._local_tensor
+        return whole_of(tensor, self._gather_once)
+
+    def _gather_once(self, tensor: DTensor) -> torch.Tensor:
         if id(tensor) not in self._wholes:
-            sharding = sharding_of(tensor)
-            self._wholes[id(tensor)] = (
-                sharding.gather(tensor._local_tensor) if sharding else tensor.full_tensor()
-            )
+            self._wholes[id(tensor)] = gather_rows(tensor)
             self.gathered_numel += tensor.numel()
         return self._wholes[id(tensor)]
 
-    def local_in(self, tensor: torch.Tensor, sharding: Sharding) -> torch.Tensor | None:
-        """The local tensor, if `tensor` is held in exactly this sharding."""
-        if isinstance(tensor, DTensor) and sharding_of(tensor) == sharding:
-            return tensor._local_tensor
-        return None
-
     def take(self, tensor: torch.Tensor, sharding: Sharding | None, written: bool) -> torch.Tensor:
         """The part of `tensor` that lines up with `sharding`, or with None all of it."""
-        plain = self.whole(tensor) if sharding is None else self.local_in(tensor, sharding)
+        plain = self.whole(tensor) if sharding is None else local_in(tensor, sharding)
         if plain is None:
             assert sharding is not None
             plain = sharding.piece_of(self.whole(tensor))
@@ -87,7 +75,7 @@ class Operands:
             operand = operand._lazy_view.base
         if not isinstance(operand, DTensor):
             return
-        local = operand._local_tensor
+        local = compat.local_tensor(operand)
         if (whole := self._wholes.get(id(operand))) is not None:
             if whole.shape != operand.shape:
                 raise RuntimeError("An operation cannot resize a sharded tensor given as out=.")
@@ -96,6 +84,6 @@ class Operands:
             else:
                 mesh, placements = operand.device_mesh, operand.placements
                 stock = distribute_tensor(whole, mesh, placements, src_data_rank=None)
-                local.copy_(stock._local_tensor)
+                local.copy_(compat.local_tensor(stock))
         # Dispatch runs below version counting, and the engine finds edits by version.
         torch.autograd.graph.increment_version(local)

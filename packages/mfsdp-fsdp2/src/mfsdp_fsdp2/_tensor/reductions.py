@@ -9,24 +9,15 @@ import torch
 
 from .. import _compat as compat
 from . import gathering
+from .dispatch import handles
 from .operands import Operands
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
 
-WHOLE_TENSOR: tuple[str, ...] = (
-    "sum",
-    "mean",
-    "linalg_vector_norm",
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "any",
-    "all",
-)
 _ARGUMENTS = {"self", "ord", "dim", "keepdim", "dtype"}
 
 
+@handles("sum", "mean", "linalg_vector_norm", "max", "min", "amax", "amin", "any", "all")
 def whole_tensor(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     named = compat.named_arguments(op, args, kwargs)
     tensor, dims = named["self"], named.get("dim")
@@ -44,7 +35,7 @@ def whole_tensor(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     sample = torch.zeros([1] * tensor.ndim, dtype=tensor.dtype, device="cpu")
     like = op(sample, *args[1:], **kwargs)
     name = op.overloadpacket.__name__
-    local = tensor._local_tensor
+    local = compat.local_tensor(tensor)
     if name == "linalg_vector_norm":
         value = _norms([local], sharding, named.get("ord", 2), like.dtype)
     elif name in ("sum", "mean"):
@@ -55,6 +46,7 @@ def whole_tensor(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     return _replicated(value.to(like.dtype).reshape(like.shape), sharding)
 
 
+@handles("_foreach_norm")
 def foreach_norm(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One collective for all the tensors that are cut over the same ranks."""
     named = compat.named_arguments(op, args, kwargs)
@@ -71,7 +63,7 @@ def foreach_norm(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     for (mesh, _, _, result_dtype), indices in batches.items():
         sharding = sharding_of(tensors[indices[0]])
         assert sharding is not None
-        locals_ = [tensors[index]._local_tensor for index in indices]
+        locals_ = [compat.local_tensor(tensors[index]) for index in indices]
         values = _norms(locals_, sharding, order, result_dtype).to(result_dtype)
         scalar = Sharding(mesh, torch.Size())
         for index, value in zip(indices, values, strict=True):
@@ -79,6 +71,7 @@ def foreach_norm(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str,
     return [norms[index] for index in range(len(tensors))]
 
 
+@handles("_amp_foreach_non_finite_check_and_unscale_")
 def unscale_gradients(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """GradScaler's check: if one rank finds an overflow, all must skip the step."""
     gradients, found, inverse_scale = args

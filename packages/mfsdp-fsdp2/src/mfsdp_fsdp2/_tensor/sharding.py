@@ -117,7 +117,7 @@ class Sharding:
 
     def gather(self, local: torch.Tensor, keep_cuts: int = 0) -> torch.Tensor:
         """Undo all cuts but the first `keep_cuts`, into new memory. Collective."""
-        self._require_member()
+        self._before_collective()
         piece = local if local.is_meta else local.to(self.mesh.device_type)
         for cut in reversed(self.cuts[keep_cuts:]):
             stride = 1
@@ -138,7 +138,7 @@ class Sharding:
         Gathering first, unlike an all-reduce, keeps NaN in a maximum and gives every rank the
         same bits.
         """
-        self._require_member()
+        self._before_collective()
         device = partials.device
         for mesh_dim in () if partials.is_meta else self.cut_mesh_dims:
             mine = partials.to(self.mesh.device_type).contiguous()
@@ -150,11 +150,13 @@ class Sharding:
 
     def unify_replicas(self, local: torch.Tensor) -> None:
         """Give all ranks that hold the same box the first one's values. Collective."""
+        compat.run_uncompiled("random values that replicas must share")
         for mesh_dim in range(self.mesh.ndim if self.is_member else 0):
             if mesh_dim not in self.cut_mesh_dims:
                 broadcast_first(local, self.mesh.get_group(mesh_dim), self.mesh.device_type)
 
-    def _require_member(self) -> None:
+    def _before_collective(self) -> None:
+        compat.run_uncompiled("an operation that needs other ranks' rows")
         if not self.is_member:
             raise RuntimeError(
                 f"Rank {dist.get_rank()} is not part of this tensor's mesh "
@@ -179,32 +181,24 @@ class Sharding:
         return Sharding(self.mesh, self.shape, self.cuts)
 
 
-class RowShard(Shard, compat.StridedShard):  # type: ignore[misc]
-    """A shard placement with explicit, uneven bounds.
-
-    It is a `Shard` so that scripts recognise it, and a `_StridedShard` because that makes
-    PyTorch ask it for its indices instead of assuming even chunks.
-    """
+class RowShard(compat.UnevenShard):
+    """A shard placement with explicit, uneven bounds."""
 
     def __init__(self, sharding: Sharding, cut: Cut, mesh_dim: int) -> None:
-        Shard.__init__(self, cut.dim)
-        compat.StridedShard.__init__(self, cut.dim, split_factor=1)
+        super().__init__(cut.dim)
         self.sharding, self.cut, self.mesh_dim = sharding, cut, mesh_dim
 
-    def _local_shard_size_and_offset(  # type: ignore[override]
-        self, curr_local_size: int, num_chunks: int, rank: int, *_: Any, **__: Any
-    ) -> tuple[int, list[int]]:
+    def local_indices(self, length: int, rank: int) -> list[int]:
         if rank != self.sharding.position((self.mesh_dim,)):
             raise NotImplementedError("mfsdp placements only report the calling rank's rows.")
         # PyTorch applies placements in mesh order, and our cut comes last. So the first of our
         # placements selects this rank's rows of every tensor-parallel piece.
         if self.mesh_dim != min(self.cut.mesh_dims):
-            return curr_local_size, list(range(curr_local_size))
+            return list(range(length))
         position = self.sharding.position(self.cut.mesh_dims)
         rows = range(*self.cut.bounds[position : position + 2])
-        pieces = range(0, curr_local_size, max(self.cut.bounds[-1], 1))
-        indices = [piece + row for piece in pieces for row in rows]
-        return len(indices), indices
+        pieces = range(0, length, max(self.cut.bounds[-1], 1))
+        return [piece + row for piece in pieces for row in rows]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RowShard) and self.cut == other.cut

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import _compat as compat
-from . import checkpoint
-from .sharding import Cut, RowShard, Sharding
+from . import checkpoint, dispatch
+from .sharding import Cut, RowShard, Sharding, stock_cut
 
-_OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", "_is_param"})
+_OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
 
 
 class LazyView(NamedTuple):
@@ -25,7 +25,7 @@ class LazyView(NamedTuple):
     apply: Callable[[torch.Tensor], torch.Tensor]
 
 
-class ShardedDTensor(DTensor):
+class ShardedDTensor(compat.DTensorBase):
     """A DTensor whose ranks hold uneven row ranges, and which behaves as the whole tensor would.
 
     It must not declare `__slots__`: asynchronous checkpoints copy the nearest class's only.
@@ -38,9 +38,9 @@ class ShardedDTensor(DTensor):
     def __new__(cls, local: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
         stride = sharding.stride if sharding.cuts else local.stride()
         self = compat.make_wrapper(cls, sharding.shape, stride, local.dtype, local.device)
-        self._local_tensor = local
         self._sharding = sharding
-        self._spec = sharding.spec(local.dtype)
+        compat.set_local_tensor(self, local)
+        compat.set_spec(self, sharding.spec(local.dtype))
         return self
 
     def __init__(self, local: torch.Tensor, sharding: Sharding) -> None:
@@ -48,22 +48,36 @@ class ShardedDTensor(DTensor):
 
     @classmethod
     def _lazy(cls, view: LazyView, like: torch.Tensor) -> ShardedDTensor:
+        compat.run_uncompiled("a view that cuts across shards")
         self = compat.make_wrapper(cls, like.shape, like.stride(), like.dtype, view.base.device)
         self._lazy_view = view
         self._sharding = Sharding(view.base.device_mesh, like.shape)
-        self._spec = self._sharding.spec(like.dtype)
+        compat.set_spec(self, self._sharding.spec(like.dtype))
         return self
 
     def _become(self, other: ShardedDTensor) -> None:
         """Take on another tensor's rows and memory, while staying the same object."""
         compat.take_metadata(self, other)
-        self._local_tensor, self._spec = other._local_tensor, other._spec
-        self._sharding = other._sharding
+        compat.set_local_tensor(self, compat.local_tensor(other))
+        self._set_sharding(other._sharding)
+
+    def _become_view(self, view: ShardedDTensor) -> None:
+        """Stand for a view of this tensor from now on. The caller corrects shape and strides."""
+        if view._lazy_view is None:
+            compat.set_local_tensor(self, compat.local_tensor(view))
+        elif self._lazy_view is None:
+            compat.drop_local_tensor(self)
+        self._lazy_view = view._lazy_view
+        self._set_sharding(view._sharding)
+
+    def _set_sharding(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+        compat.set_spec(self, sharding.spec(self.dtype))
 
     def _defer(self, produce: Callable[[], None]) -> None:
         """Withhold the values until first use; `produce` must then call `_resume`."""
         self._produce = produce
-        del self._local_tensor
+        compat.drop_local_tensor(self)
 
     @property
     def _is_deferred(self) -> bool:
@@ -71,22 +85,21 @@ class ShardedDTensor(DTensor):
 
     def _resume(self, local: torch.Tensor) -> None:
         """End a deferral: the values are now in `local`."""
-        self._local_tensor, self._produce = local, None
+        compat.set_local_tensor(self, local)
+        self._produce = None
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "_local_tensor" and self._produce is not None:
-                self._produce()
-                return DTensor._local_tensor.__get__(self)
-            if name == "_local_tensor" and self._lazy_view is not None:
-                raise RuntimeError(
-                    "This view of a sharded tensor cuts across its shards, so it has no local "
-                    "part. Call clone() or full_tensor() on it first, on every rank."
-                )
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    @compat.never_compiled
+    def _provide_local(self) -> None:
+        if self._produce is not None:
+            self._produce()
+        elif self._lazy_view is not None:
+            raise RuntimeError(
+                "This view of a sharded tensor cuts across its shards, so it has no local "
+                "part. Call clone() or full_tensor() on it first, on every rank."
+            )
 
     @classmethod
+    @compat.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: compat.OpOverload,
@@ -98,25 +111,30 @@ class ShardedDTensor(DTensor):
 
     # DTensor's interface
 
+    @compat.never_compiled
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
         if grad_placements is not None and tuple(grad_placements) != self.placements:
             raise NotImplementedError(
                 "to_local() of an mfsdp tensor cannot take other grad_placements. "
                 "Use full_tensor(grad_placements=...)."
             )
+        compat.run_uncompiled("to_local()")
         # The caller may write to it in ways that move no version counter.
-        compat.count_local_access(self._local_tensor)
+        compat.count_local_access(compat.local_tensor(self))
         if self.requires_grad and torch.is_grad_enabled():
             local: torch.Tensor = _ToLocal.apply(self)  # type: ignore[no-untyped-call]
             compat.honor_dispatch_in_backward(local)
             return local
-        return self._local_tensor
+        return compat.local_tensor(self)
 
+    @compat.never_compiled
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> torch.Tensor:
+        compat.run_uncompiled("full_tensor()")
         whole: torch.Tensor = _ToWhole.apply(self, grad_placements or ())  # type: ignore[no-untyped-call]
         compat.honor_dispatch_in_backward(whole)
         return whole
 
+    @compat.never_compiled
     def redistribute(
         self,
         device_mesh: DeviceMesh | None = None,
@@ -145,19 +163,16 @@ class ShardedDTensor(DTensor):
 
     # Tensor methods that bypass dispatch
 
-    @property
-    def data(self) -> torch.Tensor:
-        alias: torch.Tensor = compat.raw_data.__get__(self)
-        return alias
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
+    @compat.never_compiled
+    def _set_data(self, value: torch.Tensor) -> None:
         if value.shape != self.shape:
             raise ValueError(
                 f"A sharded tensor of shape {tuple(self.shape)} cannot take data of shape "
                 f"{tuple(value.shape)}. Resize before fully_shard, or after unshard_model."
             )
         self._become(shard_like(value, self._sharding))
+
+    data: Any = property(compat.raw_data.__get__, _set_data)
 
     def __add__(self, other: Any) -> torch.Tensor:
         return torch.Tensor.__add__(self._joining(other), other)
@@ -172,7 +187,7 @@ class ShardedDTensor(DTensor):
         return self
 
     def tolist(self) -> Any:
-        return Operands().whole(self).tolist()
+        return whole_of(self).tolist()
 
     # These bypass dispatch. torch's own would read the wrapper's memory, and it has none.
 
@@ -208,7 +223,7 @@ class ShardedDTensor(DTensor):
         # Printing on one rank must not communicate.
         held = self._lazy_view is None and self._produce is None
         return (
-            f"DTensor(local_tensor={self._local_tensor if held else '<not computed yet>'}, "
+            f"DTensor(local_tensor={compat.local_tensor(self) if held else '<not computed yet>'}, "
             f"device_mesh={self.device_mesh}, placements={self.placements})"
         )
 
@@ -216,34 +231,48 @@ class ShardedDTensor(DTensor):
         duplicate = self.detach().clone().requires_grad_(self.requires_grad)
         vars(duplicate).update(copy.deepcopy(user_attributes(self), memo))
         if isinstance(self, torch.nn.Parameter):
-            vars(duplicate)["_is_param"] = True
+            vars(duplicate)[compat.PARAMETER_FLAG] = True
         return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         cuts = [tuple(cut) for cut in self._sharding.cuts]
         is_parameter = isinstance(self, torch.nn.Parameter)
-        state = (self._local_tensor, self.device_mesh, tuple(self.shape), cuts)
+        state = (compat.local_tensor(self), self.device_mesh, tuple(self.shape), cuts)
         return restore, (*state, self.requires_grad, is_parameter)
 
-    def __tensor_flatten__(self) -> tuple[list[str], Sharding]:
-        return ["_local_tensor"], self._sharding
+    # torch.compile's protocol. It insists that every DTensor flattens as a stock one does.
+
+    def __tensor_flatten__(self) -> Any:
+        if compat.is_tracing() and not self._may_be_compiled():
+            compat.break_graph("operations on sharded tensors, except an optimizer's update")
+        return super().__tensor_flatten__()  # type: ignore[no-untyped-call]
+
+    def _may_be_compiled(self) -> bool:
+        # Compiled kernels move no version counter, so a write could leave gathered weights stale.
+        # An optimizer's step is safe, because the engine counts those.
+        is_traceable = self._lazy_view is None and not compat.BYPASSES_SUBCLASSES
+        return is_traceable and compat.in_optimizer_step()
 
     @staticmethod
-    def __tensor_unflatten__(
-        inner_tensors: dict[str, torch.Tensor], sharding: Sharding, *_: Any
-    ) -> ShardedDTensor:
-        return ShardedDTensor(inner_tensors["_local_tensor"], sharding)
+    def __tensor_unflatten__(inner: dict[str, Any], context: Any, *_: Any) -> ShardedDTensor:
+        local, mesh, placements, shape = compat.read_flattened(inner, context)
+        return ShardedDTensor(local, _sharding_from(mesh, placements, shape))
+
+    def _describe_local(self) -> str:
+        sharding = self._sharding
+        return repr((sharding.mesh.shape, sharding.shape, sharding.cuts, sharding.box))
 
     # torch.distributed.checkpoint's protocol
 
     def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
-        return checkpoint.write_items(fqn, self._local_tensor, self._sharding)
+        return checkpoint.write_items(fqn, compat.local_tensor(self), self._sharding)
 
     def __create_chunk_list__(self) -> list[Any]:
         return checkpoint.chunks(self._sharding)
 
     def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
-        return self._local_tensor if self.ndim else self._local_tensor.view(())
+        local = compat.local_tensor(self)
+        return local if self.ndim else local.view(())
 
 
 def restore(
@@ -279,7 +308,10 @@ def sharding_of(tensor: torch.Tensor) -> Sharding | None:
         return tensor._sharding if tensor._sharding.cuts else None
     # PyTorch's checkpoint helpers build stock DTensors from a parameter's placements.
     if isinstance(tensor, DTensor) and (sharding := sharding_in(tensor.placements)):
-        if (tensor.shape, tensor._local_tensor.shape) != (sharding.shape, sharding.local_shape):
+        if (tensor.shape, compat.local_tensor(tensor).shape) != (
+            sharding.shape,
+            sharding.local_shape,
+        ):
             raise ValueError(
                 f"A DTensor of shape {tuple(tensor.shape)} borrows the placements of an mfsdp "
                 f"tensor of shape {tuple(sharding.shape)}, but not its rows. Build it with "
@@ -289,13 +321,51 @@ def sharding_of(tensor: torch.Tensor) -> Sharding | None:
     return None
 
 
+def _sharding_from(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
+) -> Sharding:
+    if (known := sharding_in(placements)) is not None:
+        # Placements from torch.compile's cache on disk carry the mesh of an earlier process.
+        return known if known.mesh is mesh else Sharding(mesh, shape, known.cuts)
+    sharding = Sharding(mesh, shape)
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, Shard):
+            cut = stock_cut(mesh, mesh_dim, placement.dim, sharding.local_shape[placement.dim])
+            sharding = Sharding(mesh, shape, (*sharding.cuts, cut))
+    return sharding
+
+
+def gather_rows(tensor: DTensor) -> torch.Tensor:
+    """All ranks' rows of one of our tensors or of a stock one. Collective."""
+    sharding = sharding_of(tensor)
+    return sharding.gather(compat.local_tensor(tensor)) if sharding else tensor.full_tensor()
+
+
+def whole_of(
+    tensor: torch.Tensor, gather: Callable[[DTensor], torch.Tensor] = gather_rows
+) -> torch.Tensor:
+    """All of any tensor, as a plain one. It calls `gather` only if other ranks hold part of it."""
+    if isinstance(tensor, ShardedDTensor):
+        if tensor._lazy_view is not None:
+            return tensor._lazy_view.apply(whole_of(tensor._lazy_view.base, gather))
+        if not tensor._sharding.cuts:
+            return compat.local_tensor(tensor)
+    return gather(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def local_in(tensor: torch.Tensor, sharding: Sharding) -> torch.Tensor | None:
+    """The local tensor, if `tensor` is held in exactly this sharding."""
+    if isinstance(tensor, DTensor) and sharding_of(tensor) == sharding:
+        return compat.local_tensor(tensor)
+    return None
+
+
 def shard_like(value: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
     """`value` in the given sharding; an alias if it is already in it."""
     with torch.no_grad():
-        operands = Operands()
-        local = operands.local_in(value, sharding)
+        local = local_in(value, sharding)
         if local is None:
-            local = sharding.local_copy(operands.whole(value))
+            local = sharding.local_copy(whole_of(value))
         return ShardedDTensor(local.detach().contiguous(), sharding)
 
 
@@ -303,7 +373,8 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedDTensor) -> torch.Tensor:
         ctx.sharding = tensor._sharding
-        return tensor._local_tensor.view_as(tensor._local_tensor)
+        local = compat.local_tensor(tensor)
+        return local.view_as(local)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
@@ -316,7 +387,7 @@ class _ToWhole(torch.autograd.Function):
         ctx: Any, tensor: ShardedDTensor, grad_placements: Sequence[Placement]
     ) -> torch.Tensor:
         ctx.sharding, ctx.grad_placements = tensor._sharding, grad_placements
-        return Operands().whole(tensor).detach()
+        return whole_of(tensor).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[ShardedDTensor, None]:
@@ -333,7 +404,3 @@ class _ToWhole(torch.autograd.Function):
 compat.allow_foreach(ShardedDTensor)
 compat.honor_dispatch(ShardedDTensor)
 torch.serialization.add_safe_globals([restore])
-
-# These import the class above.
-from . import dispatch  # noqa: E402
-from .operands import Operands  # noqa: E402

@@ -9,19 +9,22 @@ from typing import Any
 import torch
 
 from .. import _compat as compat
+from .dispatch import Kind, handles
 from .operands import map_value
 from .sharding import Sharding
 from .tensor import LazyView, ShardedDTensor
 
 
+@handles("detach", "alias")
 def alias(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     with compat.inference_mode_of(tensor):
         if tensor._lazy_view is not None:
             return ShardedDTensor._lazy(tensor._lazy_view, tensor)
-        return ShardedDTensor(tensor._local_tensor, tensor._sharding)
+        return ShardedDTensor(compat.local_tensor(tensor), tensor._sharding)
 
 
+@handles("view", "_unsafe_view")
 def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Stays sharded where the ranks' rows are also whole rows of the new shape."""
     tensor, size = args
@@ -39,16 +42,17 @@ def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     bounds = tuple(bound * old_row // new_row for bound in cut.bounds)
     sharding = Sharding(tensor.device_mesh, shape, (cut._replace(bounds=bounds),))
     with compat.inference_mode_of(tensor):
-        return ShardedDTensor(tensor._local_tensor.view(sharding.local_shape), sharding)
+        return ShardedDTensor(compat.local_tensor(tensor).view(sharding.local_shape), sharding)
 
 
+@handles(Kind.VIEW)
 def lazy(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any other view is remembered, and applied to the whole tensor when something uses it."""
     tensor, *rest = args
     with compat.inference_mode_of(tensor):
         if tensor._lazy_view is None and not tensor._sharding.cuts:
             return map_value(
-                op(tensor._local_tensor, *rest, **kwargs),
+                op(compat.local_tensor(tensor), *rest, **kwargs),
                 lambda view: ShardedDTensor(view, Sharding(tensor.device_mesh, view.shape)),
             )
         base, earlier = tensor._lazy_view or (alias(op, args, kwargs), lambda whole: whole)
@@ -67,6 +71,7 @@ def lazy(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
         ]
 
 
+@handles(Kind.IN_PLACE_VIEW)
 def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`t_()` and its kin turn a temporary into a view of its former self."""
     tensor, *rest = args
@@ -80,11 +85,7 @@ def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
             "Use the out-of-place form, or copy_()."
         )
     view = lazy(lambda whole: op(whole.detach(), *rest, **kwargs), (tensor,), {})
-    if tensor._lazy_view is None:
-        del tensor._local_tensor
-    if view._lazy_view is None:
-        tensor._local_tensor = view._local_tensor
-    tensor._lazy_view, tensor._sharding, tensor._spec = view._lazy_view, view._sharding, view._spec
+    tensor._become_view(view)
     return compat.return_and_correct_aliasing(op, args, kwargs, tensor)
 
 

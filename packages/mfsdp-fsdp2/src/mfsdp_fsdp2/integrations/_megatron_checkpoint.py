@@ -37,11 +37,11 @@ STOCK_RANKS = "stock_fsdp2_ranks"  # a key of `metadata`
 
 def mend_optimizer_lookup() -> None:
     """Megatron finds a parameter by `id(to_local())`, which is a new view in recent torch."""
-    vars(optimizer_checkpoint)["to_local_if_dtensor"] = _local_tensor
+    vars(optimizer_checkpoint)["to_local_if_dtensor"] = _unwrapped
 
 
-def _local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def describe_uneven_shards(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .. import _compat as compat
 from ._adamw_step import AdamWStep
 from ._blocks import Blocks
 from ._local import (
@@ -82,6 +83,7 @@ class AdamW8bit(Optimizer):
             self.param_groups.pop()
             raise
 
+    @compat.never_compiled  # fused kernels would round differently at each world size
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
         with torch.no_grad():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import _compat as compat
 from .._tensor import Sharding
 from ._local import describe, evaluate, sharding_of
 from ._muon_matrix import MatrixStep
@@ -31,6 +32,7 @@ class Muon(torch.optim.Muon):
             self.param_groups.pop()
             raise
 
+    @compat.never_compiled  # it communicates, and keeps plans between steps
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
         with torch.no_grad():
