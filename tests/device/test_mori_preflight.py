@@ -42,7 +42,7 @@ def run_rank(line, folder, ranks_per_node, change, environment):
         pytest.MonkeyPatch.context() as patch,
         mock.patch.object(probe, "_USUAL_BYTES", 64 << 10),  # As little for each of many ranks.
         mock.patch.object(command, "launch", lambda main, *_: main(ours)),
-        mock.patch.object(probe, "start_process", lambda _, *rest: job.start_process("cpu", *rest)),
+        mock.patch.object(probe, "start_method", lambda _: "fork"),
     ):
         mori.node, mori.machine.cache = node, folder / f"jit-{node}"
         if change is not None and node == 3 // ranks_per_node:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from click.testing import CliRunner
+from mfsdp_fsdp2._bench import command
 from mfsdp_fsdp2._bench.engines import ENGINES, Engine, build_ddp
 from mfsdp_fsdp2._bench.growth import Depth, Sharding, format_depths, format_shardings
 from mfsdp_fsdp2._bench.measure import Measurement, rounds_within
@@ -34,7 +35,7 @@ def rows_of(result):
 
 @pytest.fixture
 def add_engine(monkeypatch):
-    (option,) = (each for each in main.commands["bench"].params if "--engine" in each.opts)
+    (option,) = (each for each in command.bench.params if "--engine" in each.opts)
 
     def add(name, build):
         monkeypatch.setitem(ENGINES, name, Engine(name, build))

@@ -3,8 +3,12 @@
 import click
 
 from mfsdp_comm._tools.backends import backends
-from mfsdp_comm._tools.bench.command import bench
 from mfsdp_comm._tools.preflight.command import preflight
+from mfsdp_comm.cli_support import LazyCommand
+
+bench = LazyCommand(
+    "bench", "mfsdp_comm._tools.bench.command:bench", "Time a backend's collectives."
+)
 
 
 @click.group(commands=[backends, preflight, bench], context_settings={"show_default": True})

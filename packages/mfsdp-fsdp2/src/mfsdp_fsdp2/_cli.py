@@ -1,16 +1,21 @@
 """The `mfsdp-fsdp2` command."""
 
 import click
+from mfsdp_comm.cli_support import LazyCommand
 
-from ._bench.command import bench
-from ._bench.growth import bench_growth
-from ._bench.muon import bench_muon
 from ._run import run
 
+_BENCHMARKS = [
+    LazyCommand(name, f"mfsdp_fsdp2._bench.{path}", short_help)
+    for name, path, short_help in [
+        ("bench", "command:bench", "Time training steps under mfsdp, DDP and stock FSDP2."),
+        ("bench-growth", "growth:bench_growth", "Measure how costs grow with depth and ranks."),
+        ("bench-muon", "muon:bench_muon", "Time mfsdp's Muon step beside torch's."),
+    ]
+]
 
-@click.group(
-    commands=[bench, bench_growth, bench_muon, run], context_settings={"show_default": True}
-)
+
+@click.group(commands=[*_BENCHMARKS, run], context_settings={"show_default": True})
 @click.version_option(package_name="mfsdp-fsdp2")
 def main() -> None:
     """Tools for training with mfsdp's fully_shard."""

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import click
+from mfsdp_comm.cli_support import LazyCommand
 from mfsdp_layout.models import ModelError, read_model
 
-from ._bench.command import bench
 from ._planner.manifest import Request
 from ._tool.forecast import forecast, format_forecast
 from ._tool.layouts import SYNTAX, Layout
@@ -72,4 +72,6 @@ def plan(
     click.echo(json.dumps(result) if as_json else format_forecast(result, rows))
 
 
-main.add_command(bench)
+main.add_command(
+    LazyCommand("bench", "mfsdp_reshard._bench.command:bench", "Time changes of layout.")
+)

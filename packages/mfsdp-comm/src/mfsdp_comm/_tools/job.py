@@ -1,26 +1,21 @@
 """A command's ranks: those that torchrun started, or else a few of our own on this host."""
 
 import functools
-import multiprocessing
 import os
 import socket
 import sys
 import tempfile
-import time
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NoReturn
 
 import click
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from mfsdp_comm._launcher import LOOPBACK, Raised, RankDied, Returned, StartMethod, Workers
 from mfsdp_comm._torch_compat import FileStore, PrefixStore, Store, TCPStore
 
 _SECONDS_AFTER_FAILURE = 10.0
@@ -116,64 +111,36 @@ def default_ranks(device_type: str) -> int:
 
 def local_job(rank: int, world_size: int, device_type: str, folder: Path) -> Job:
     """Set this process up as torchrun would, except that nothing leaves the loopback device."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
     node = f"node 0 ({socket.gethostname()})"
     return Job(rank, world_size, rank, node, device_type, folder / "store")
 
 
-def start_process(device_type: str, target: Callable[..., None], *arguments: object) -> BaseProcess:
+def start_method(device_type: str) -> StartMethod:
     """Forking saves importing torch again, but a forked child cannot use a GPU."""
-    forks = device_type == "cpu" and sys.platform == "linux"
-    context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
-    process = context.Process(target=target, args=arguments)
-    process.start()
-    return process
-
-
-def run_and_exit(main: Main, job: Job) -> NoReturn:
-    """Skips the interpreter's clean-up, which waits for ever on a collective that failed."""
-    status = 1
-    try:
-        status = main(job)
-    except Exception:
-        traceback.print_exc()
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
+    return "fork" if device_type == "cpu" and sys.platform == "linux" else "spawn"
 
 
 def _run_here(main: Main, world_size: int, device_type: str) -> int:
-    with tempfile.TemporaryDirectory(prefix="mfsdp-comm-") as folder:
-        processes = [
-            start_process(device_type, _run_rank, main, rank, world_size, device_type, Path(folder))
-            for rank in range(world_size)
-        ]
-        try:
-            statuses = _wait_for(processes)
-        finally:
-            for process in processes:
-                process.kill()
-    for rank, status in enumerate(statuses):
-        if status not in (0, 1, None):
-            click.echo(f"Rank {rank} died with status {status}.", err=True)
-    return int(any(statuses))
+    with (
+        tempfile.TemporaryDirectory(prefix="mfsdp-comm-") as folder,
+        Workers(range(world_size), start_method(device_type)) as workers,
+    ):
+        outcomes = workers.call(
+            functools.partial(_run_rank, main, world_size, device_type, Path(folder)),
+            seconds_after_failure=_SECONDS_AFTER_FAILURE,
+            then_exit=True,
+        )
+    for rank, outcome in enumerate(outcomes):
+        if isinstance(outcome, RankDied):
+            click.echo(f"Rank {rank} died with status {outcome.exit_code}.", err=True)
+        elif isinstance(outcome, Raised) and not isinstance(outcome.error, SystemExit):
+            click.echo(outcome.traceback, err=True)
+    return int(not all(isinstance(outcome, Returned) for outcome in outcomes))
 
 
-def _wait_for(processes: Sequence[BaseProcess]) -> list[int | None]:
-    """Exit statuses, with None for ranks that are still waiting for one that has failed."""
-    while not any(process.exitcode for process in processes):
-        running = [process.sentinel for process in processes if process.exitcode is None]
-        if not running:
-            break
-        wait(running, timeout=1)
-    deadline = time.monotonic() + _SECONDS_AFTER_FAILURE
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-    return [process.exitcode for process in processes]
-
-
-def _run_rank(main: Main, rank: int, world_size: int, device_type: str, folder: Path) -> None:
-    run_and_exit(main, local_job(rank, world_size, device_type, folder))
+def _run_rank(main: Main, world_size: int, device_type: str, folder: Path, rank: int) -> None:
+    if status := main(local_job(rank, world_size, device_type, folder)):
+        sys.exit(status)  # It has printed why.

@@ -2,7 +2,7 @@
 
 import atexit
 import contextlib
-import multiprocessing
+import math
 import os
 import pickle
 import shutil
@@ -11,13 +11,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mfsdp_comm.testing._rank import Raised, Returned, Surroundings, serve
+from mfsdp_comm._launcher import Outcome, Raised, RankDied, Returned, Workers
+from mfsdp_comm.testing._rank import Surroundings, call, join_group, stack_file
 
 T = TypeVar("T")
 
@@ -38,39 +37,6 @@ class RankError(RuntimeError):
     """A rank raised, died or ran out of time. The message has every rank's traceback."""
 
 
-@dataclass(frozen=True)
-class RankDied:
-    """Stands for the result of a rank whose process ended. A negative code is a signal."""
-
-    exit_code: int | None
-
-
-_Outcome = Returned | Raised | RankDied
-
-
-@dataclass(frozen=True)
-class _Rank:
-    process: BaseProcess
-    pipe: Connection
-    stack_file: Path
-
-    def receive(self) -> _Outcome:
-        with contextlib.suppress(EOFError, OSError):
-            if self.pipe.poll():
-                outcome: _Outcome = pickle.loads(self.pipe.recv_bytes())
-                return outcome
-        self.process.join(5)
-        return RankDied(self.process.exitcode)
-
-    def stack(self) -> str:
-        assert self.process.pid is not None
-        with contextlib.suppress(OSError):
-            os.kill(self.process.pid, signal.SIGUSR1)
-            time.sleep(0.2)
-            return self.stack_file.read_text()
-        return ""
-
-
 class RankPool:
     """`world_size` one-thread processes that share a default gloo group on the loopback device.
 
@@ -86,7 +52,7 @@ class RankPool:
         self.world_size = world_size
         self._timeout = timeout
         self._group_timeout = group_timeout
-        self._ranks: list[_Rank] = []
+        self._workers: Workers[int] | None = None
         self._folder: Path | None = None
 
     def run(
@@ -97,7 +63,7 @@ class RankPool:
         Ranks see the caller's `sys.path`, environment and working directory.
         """
         try:
-            outcomes = self._call(fn, args, kwargs, timeout, stop_on_failure=True)
+            outcomes = self._call(fn, args, kwargs, timeout, _SECONDS_AFTER_FAILURE)
             results = [outcome.value for outcome in outcomes if isinstance(outcome, Returned)]
             if len(results) < self.world_size:
                 raise self._failure(outcomes)
@@ -114,7 +80,7 @@ class RankPool:
         A rank that has finished stays alive until all have, so its exit cannot rescue a peer.
         """
         try:
-            outcomes = self._call(fn, args, kwargs, timeout, stop_on_failure=False)
+            outcomes = self._call(fn, args, kwargs, timeout, math.inf)
             if None in outcomes:
                 raise self._failure(outcomes)
         finally:
@@ -123,13 +89,9 @@ class RankPool:
 
     def close(self) -> None:
         """End the ranks. Using the pool again starts new ones."""
-        for rank in self._ranks:
-            rank.process.kill()
-        for rank in self._ranks:
-            rank.process.join()
-            rank.process.close()
-            rank.pipe.close()
-        self._ranks = []
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
@@ -141,21 +103,13 @@ class RankPool:
         self.close()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_modules_to_preload())
         self._folder = Path(tempfile.mkdtemp(prefix="mfsdp-ranks-"))
-        for rank in range(self.world_size):
-            ours, theirs = context.Pipe()
-            stack_file = self._folder / f"stack-{rank}"
-            process = context.Process(
-                target=serve,
-                args=(theirs, rank, self.world_size, self._group_timeout, stack_file),
-                daemon=True,
-            )
-            process.start()
-            theirs.close()
-            self._ranks.append(_Rank(process, ours, stack_file))
-        outcomes = self._collect(_SECONDS_TO_START, stop_on_failure=True)
+        self._workers = Workers(range(self.world_size), "forkserver", _modules_to_preload())
+        outcomes = self._workers.call(
+            partial(join_group, self._folder, self.world_size, self._group_timeout),
+            seconds=_SECONDS_TO_START,
+            seconds_after_failure=_SECONDS_AFTER_FAILURE,
+        )
         if not all(isinstance(outcome, Returned) for outcome in outcomes):
             raise self._failure(outcomes)
 
@@ -165,39 +119,30 @@ class RankPool:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         timeout: float | None,
-        *,
-        stop_on_failure: bool,
-    ) -> list[_Outcome | None]:
-        # The call is pickled apart: a rank can import `fn` only once it has our `sys.path`.
-        request = pickle.dumps((Surroundings.current(), pickle.dumps((fn, args, kwargs))))
-        if not self._ranks:
+        seconds_after_failure: float,
+    ) -> list[Outcome | None]:
+        request = partial(call, Surroundings.current(), pickle.dumps((fn, args, kwargs)))
+        if self._workers is None:
             self._start()
-        for rank in self._ranks:
-            with contextlib.suppress(OSError):  # A dead rank is reported with the outcomes.
-                rank.pipe.send_bytes(request)
+        assert self._workers is not None
         seconds = self._timeout if timeout is None else timeout
-        return self._collect(seconds, stop_on_failure=stop_on_failure)
+        return self._workers.call(
+            request, seconds=seconds, seconds_after_failure=seconds_after_failure
+        )
 
-    def _collect(self, seconds: float, *, stop_on_failure: bool) -> list[_Outcome | None]:
-        """Each rank's outcome, or None for those still running when time is up."""
-        outcomes: list[_Outcome | None] = [None] * self.world_size
-        deadline = time.monotonic() + seconds
-        running = dict(enumerate(self._ranks))
-        while running and time.monotonic() < deadline:
-            # A rank's forked children keep its pipe open, so its death has to be polled for.
-            wait([rank.pipe for rank in running.values()], timeout=0.1)
-            for index, rank in list(running.items()):
-                if rank.pipe.poll() or not rank.process.is_alive():
-                    outcomes[index] = running.pop(index).receive()
-                    if stop_on_failure and not isinstance(outcomes[index], Returned):
-                        deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
-        return outcomes
+    def _stack(self, rank: int) -> str:
+        assert self._workers is not None and self._folder is not None
+        with contextlib.suppress(OSError):
+            os.kill(self._workers.pids[rank], signal.SIGUSR1)
+            time.sleep(0.2)
+            return stack_file(self._folder, rank).read_text()
+        return ""
 
-    def _failure(self, outcomes: list[_Outcome | None]) -> RankError:
+    def _failure(self, outcomes: list[Outcome | None]) -> RankError:
         reports = []
         for index, outcome in enumerate(outcomes):
             if outcome is None:
-                report = f"was still running at the time limit:\n{self._ranks[index].stack()}"
+                report = f"was still running at the time limit:\n{self._stack(index)}"
             elif isinstance(outcome, Raised):
                 report = f"raised:\n{outcome.traceback}"
             elif isinstance(outcome, RankDied):
@@ -214,7 +159,7 @@ def _modules_to_preload() -> list[str]:
     return _PRELOADED + ours + ["pytest"] * ("pytest" in sys.modules)
 
 
-def _unwrap(outcome: _Outcome | None) -> Any:
+def _unwrap(outcome: Outcome | None) -> Any:
     if isinstance(outcome, Returned):
         return outcome.value
     return outcome.error if isinstance(outcome, Raised) else outcome

@@ -4,8 +4,7 @@ import json
 from dataclasses import asdict, replace
 
 import click
-from mfsdp_comm._tools import options
-from mfsdp_comm._tools.bench.cluster import Cluster
+from mfsdp_comm.bench_support import Cluster, options
 
 from .engines import ENGINES, MFSDP, STOCK
 from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR, measure

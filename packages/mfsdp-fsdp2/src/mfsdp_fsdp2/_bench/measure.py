@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from mfsdp_comm._tools.bench.cluster import Cluster
-from mfsdp_comm._tools.bench.meters import DeviceMemory, highest
+from mfsdp_comm.bench_support import Cluster, meters
 from tqdm import tqdm
 
 from . import memory
@@ -26,7 +25,7 @@ class Measurement:
     peak_bytes: int | None = None  # On a CPU: over all ranks, less start-up.
     seconds: list[float] = field(default_factory=list)  # The slowest rank's, per timed step.
     losses: list[float] = field(default_factory=list)  # The mean over ranks, for every step.
-    device_memory: DeviceMemory | None = None  # The fullest rank's, over the timed steps.
+    device_memory: meters.DeviceMemory | None = None  # The fullest rank's, over the timed steps.
 
 
 def measure(jobs: list[Job], cluster: Cluster, steps: int | None) -> list[Measurement]:
@@ -93,7 +92,7 @@ class Recorder:
         self._weigh()
         if timed:
             measurement.seconds.append(step.seconds)
-            measurement.device_memory = highest([measurement.device_memory, step.memory])
+            measurement.device_memory = meters.highest([measurement.device_memory, step.memory])
         if measurement.engine.trains or not measurement.losses:
             measurement.losses.append(step.loss)
 

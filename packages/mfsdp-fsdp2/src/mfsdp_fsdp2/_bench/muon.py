@@ -9,9 +9,7 @@ from functools import partial
 
 import click
 import torch
-from mfsdp_comm._tools import options
-from mfsdp_comm._tools.bench.cluster import Cluster
-from mfsdp_comm._tools.bench.meters import DeviceMemory, highest, with_memory
+from mfsdp_comm.bench_support import Cluster, meters, options
 from mfsdp_layout import Placement, RowAtomic, TensorAtomic
 from torch import nn
 from tqdm import tqdm
@@ -49,7 +47,7 @@ class Result:
     speedup_over_fsdp2: float
     steps_ms: list[float]
     losses: list[float]
-    device_memory: DeviceMemory | None  # The fullest rank's, during the optimizer's steps.
+    device_memory: meters.DeviceMemory | None  # The fullest rank's, during the optimizer's steps.
 
 
 def build_stock(workload: Workload, _backend: str | None) -> Trainer:
@@ -115,7 +113,7 @@ def measure(jobs: list[Job], cluster: Cluster, steps: int) -> list[Result]:
             speedup_over_fsdp2=statistics.median(times[0]) / statistics.median(steps_ms),
             steps_ms=steps_ms,
             losses=[step.loss for step in history],
-            device_memory=highest(step.memory for step in history[1:]),
+            device_memory=meters.highest(step.memory for step in history[1:]),
         )
         for job, history, steps_ms in zip(jobs, histories, times, strict=True)
     ]
@@ -135,7 +133,7 @@ def format_table(workload: Workload, results: list[Result]) -> str:
         )
         for each in results
     ]
-    return "\n".join([title, *with_memory(header, rows)])
+    return "\n".join([title, *meters.with_memory(header, rows)])
 
 
 def check_losses(workload: Workload, results: list[Result]) -> None:

@@ -4,16 +4,12 @@ import gc
 import os
 import signal
 import statistics
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 
 import torch
-from mfsdp_comm._tools.bench import meters
-from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS
-from mfsdp_comm._tools.job import Job as Place
+from mfsdp_comm.bench_support import LOOPBACK, TIME_LIMIT_SECONDS, meters
+from mfsdp_comm.bench_support import Job as Place
 
 from .. import _compat as compat
 from .engines import Engine, Trainer
@@ -36,14 +32,6 @@ class Step:
     memory: meters.DeviceMemory | None
 
 
-@dataclass(frozen=True)
-class Failure:
-    """A rank's exception as text, because not every exception can be pickled."""
-
-    message: str
-    trace: str
-
-
 class Rank:
     """Its methods are requests that the parent may send."""
 
@@ -57,9 +45,10 @@ class Rank:
         self._steps_taken = 0
 
     def start(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
         place = self.place
         if place.store_file is not None:  # Every rank is on this host.
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         torch.set_num_threads(1)
         if self._has_fake_peers:
             join_fake_group(place.device, place.world_size)
@@ -106,18 +95,3 @@ def join_fake_group(device: torch.device, ranks: int) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
     compat.init_fake_process_group(ranks)
-
-
-def serve(rank: Rank, parent: Connection) -> None:
-    """Answer requests until the parent ends this process or goes away."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
-    while True:
-        try:
-            request = parent.recv()
-        except EOFError:
-            return
-        try:
-            answer = request(rank)
-        except Exception as error:
-            answer = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
-        parent.send(answer)

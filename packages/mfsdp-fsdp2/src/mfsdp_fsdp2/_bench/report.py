@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from mfsdp_comm._tools.bench.cluster import Cluster, device_name
-from mfsdp_comm._tools.bench.meters import DeviceMemory, with_memory
+from mfsdp_comm.bench_support import Cluster, device_name, meters
 
 from .engines import FLOOR, STOCK
 from .measure import Measurement
@@ -32,7 +31,7 @@ class Row:
     over_floor: float | None
     speedup_over_fsdp2: float | None
     peak_mib: float | None  # On a CPU.
-    device_memory: DeviceMemory | None
+    device_memory: meters.DeviceMemory | None
     steps_ms: list[float]
     losses: list[float | None]  # None where not finite, which JSON cannot express.
 
@@ -128,7 +127,7 @@ def format_table(comparison: Comparison) -> str:
         "engine", "backend", "step ms", "spread", "over floor", "speed-up", "peak MiB", "last loss"
     )
     rows = ((line(*cells(row)), row.device_memory) for row in comparison.engines)
-    return "\n".join([title, *with_memory(header, rows)])
+    return "\n".join([title, *meters.with_memory(header, rows)])
 
 
 def cells(row: Row) -> list[str]:

@@ -5,22 +5,20 @@ they are forked from a server that has already imported torch, which makes that 
 torchrun each process is the parent of one rank of every team, and parents share their answers.
 """
 
-import multiprocessing
 import tempfile
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing.connection import Connection, wait
-from multiprocessing.context import ForkServerContext, SpawnContext
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from mfsdp_comm._tools.bench.cluster import Cluster
-from mfsdp_comm._tools.job import Job as Place
+from mfsdp_comm.bench_support import Cluster, Raised, RankDied, Returned, Workers
+from mfsdp_comm.bench_support import Job as Place
 
-from .rank import Failure, Job, Rank, serve
+from .rank import Job, Rank
 
 Answer = TypeVar("Answer")
+
+_SECONDS_AFTER_FAILURE = 1.0
 
 
 class RankError(RuntimeError):
@@ -34,46 +32,26 @@ class RankError(RuntimeError):
 class Team:
     """The ranks of one job. Between requests they sleep, and take no time from other teams."""
 
-    def __init__(
-        self,
-        job: Job,
-        cluster: Cluster,
-        processes: dict[int, BaseProcess],
-        pipes: dict[int, Connection],
-    ) -> None:
+    def __init__(self, job: Job, cluster: Cluster, workers: Workers[Rank]) -> None:
         self.job = job
         self.cluster = cluster
-        self.pids = [process.pid for process in processes.values() if process.pid]
-        self._processes = processes
-        self._pipes = pipes
+        self.pids = workers.pids
+        self._workers = workers
 
     def ask(self, request: Callable[[Rank], Answer]) -> list[Answer]:
         """Run `request` on every rank, and return the answers by rank."""
-        for pipe in self._pipes.values():
-            with suppress(ConnectionError):  # Receiving will report the dead rank.
-                pipe.send(request)
-        answers: dict[int, Answer] = {}
-        while waiting := [pipe for rank, pipe in self._pipes.items() if rank not in answers]:
-            answers |= self._receive(wait(waiting))
-        return self.cluster.gather([answers[rank] for rank in sorted(answers)])
-
-    def _receive(self, ready: Container[object]) -> dict[int, Any]:
-        """Read the ready pipes. A death is reported before the errors that it causes in peers."""
+        outcomes = self._workers.call(request, seconds_after_failure=_SECONDS_AFTER_FAILURE)
         team = f"{self.job.engine.name} on {self.job.workload.name}"
-        answers = {}
-        for rank, pipe in self._pipes.items():
-            try:
-                if pipe in ready:
-                    answers[rank] = pipe.recv()
-            except (EOFError, ConnectionError):
-                process = self._processes[rank]
-                process.join()
-                message = f"Rank {rank} of {team} died with status {process.exitcode}."
-                raise RankError(message) from None
-        for rank, answer in answers.items():
-            if isinstance(answer, Failure):
-                raise RankError(f"Rank {rank} of {team} raised {answer.message}", answer.trace)
-        return answers
+        first = self.cluster.job.rank if self.cluster.job else 0
+        # A death is reported before the errors that it causes in peers.
+        for rank, outcome in enumerate(outcomes, first):
+            if isinstance(outcome, RankDied):
+                raise RankError(f"Rank {rank} of {team} died with status {outcome.exit_code}.")
+        for rank, outcome in enumerate(outcomes, first):
+            if isinstance(outcome, Raised):
+                error = f"{type(outcome.error).__name__}: {outcome.error}"
+                raise RankError(f"Rank {rank} of {team} raised {error}", outcome.traceback)
+        return self.cluster.gather([each.value for each in outcomes if isinstance(each, Returned)])
 
 
 def run_teams(
@@ -105,30 +83,20 @@ def require_room(jobs: list[Job], cluster: Cluster, cure: str, optimizer_states:
 
 @contextmanager
 def _start(job: Job, cluster: Cluster) -> Iterator[Team]:
-    context: ForkServerContext | SpawnContext
-    if cluster.device_type == "cpu":
-        context = multiprocessing.get_context("forkserver")
-        # Optimizers import the compiler on first use, which takes as long as importing torch.
-        context.set_forkserver_preload([serve.__module__, "torch._dynamo"])
-    else:  # A child cannot use a GPU if anything that the server imported has looked for one.
-        context = multiprocessing.get_context("spawn")
-    processes: dict[int, BaseProcess] = {}
-    pipes: dict[int, Connection] = {}
     group_name = f"team {cluster.unique_name()}"
-    with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        for place in _places(cluster, folder):
-            rank = Rank(job, place, group_name, has_fake_peers=cluster.is_fake)
-            ours, theirs = context.Pipe()
-            pipes[place.rank] = cleanup.enter_context(ours)
-            with theirs:
-                process = processes[place.rank] = context.Process(target=serve, args=(rank, theirs))
-                process.start()
-            cleanup.callback(process.join)
-            cleanup.callback(process.kill)
-        team = Team(job, cluster, processes, pipes)
-        team.ask(Rank.start)
-        yield team
+    # Optimizers import the compiler on first use, which takes as long as importing torch.
+    preload = [Rank.__module__, "torch._dynamo"]
+    # A child cannot use a GPU if anything that a fork server imported has looked for one.
+    forks = cluster.device_type == "cpu"
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            Rank(job, place, group_name, has_fake_peers=cluster.is_fake)
+            for place in _places(cluster, Path(folder))
+        ]
+        with Workers(ranks, "forkserver" if forks else "spawn", preload) as workers:
+            team = Team(job, cluster, workers)
+            team.ask(Rank.start)
+            yield team
 
 
 def _places(cluster: Cluster, folder: Path) -> list[Place]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from mfsdp_comm._tools.bench import llama_8b
+from mfsdp_comm.bench_support import llama_8b
 
 # Step 0 is not timed. It only creates state, which a short sequence does as well as a long one.
 FIRST_STEP_TOKENS = 16

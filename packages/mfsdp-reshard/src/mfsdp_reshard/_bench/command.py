@@ -15,11 +15,7 @@ from pathlib import Path
 import click
 import torch
 import torch.distributed as dist
-from mfsdp_comm._tools import options
-from mfsdp_comm._tools.bench import llama_8b
-from mfsdp_comm._tools.bench.cluster import Cluster
-from mfsdp_comm._tools.bench.meters import with_memory
-from mfsdp_comm._tools.job import Job, launch
+from mfsdp_comm.bench_support import Cluster, Job, launch, llama_8b, meters, options
 
 from . import tensors
 from .timing import Figures
@@ -176,4 +172,4 @@ def _table(title: str, figures: Figures) -> str:
         (f"  {name:20}{ms:9.1f}  {ms / base:{len(over)}.2f}", figures.device_memory.get(name))
         for name, ms in figures.milliseconds.items()
     ]
-    return "\n".join([f"\n{title}", *with_memory(f"  {'':20}{'ms':>9}  {over}", rows)])
+    return "\n".join([f"\n{title}", *meters.with_memory(f"  {'':20}{'ms':>9}  {over}", rows)])

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from mfsdp_comm._tools.bench.meters import weigh
+from mfsdp_comm.bench_support import meters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
@@ -29,7 +29,7 @@ def measure(shapes: Shapes, dtype: torch.dtype, repeats: int, device: torch.devi
     def redistribute() -> list[torch.Tensor]:
         return [each.redistribute(mesh, [_by_columns(each)]).to_local() for each in source.values()]
 
-    memory = {"redistribute": weigh(device, redistribute)}
+    memory = {"redistribute": meters.weigh(device, redistribute)}
     destination = {
         name: shard(torch.zeros(each.shape, dtype=dtype, device=device), _by_columns(each))
         for name, each in source.items()
@@ -58,7 +58,7 @@ def measure(shapes: Shapes, dtype: torch.dtype, repeats: int, device: torch.devi
         move()
         if not is_right():
             raise RuntimeError(f"The {label} gave wrong values.")
-        memory[label] = weigh(device, move)
+        memory[label] = meters.weigh(device, move)
     raw = _raw_exchange(sum(map(math.prod, shapes)), dtype, device)
     times = race(ours | {"raw exchange": raw}, repeats, device)
     times |= race({"redistribute": redistribute}, max(repeats // 5, 1), device)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from mfsdp_comm._tools.bench.meters import DeviceMemory, timed
+from mfsdp_comm.bench_support import meters
 
 CPU = torch.device("cpu")
 Rivals = Mapping[str, Callable[[], object]]
@@ -16,7 +16,7 @@ class Figures(NamedTuple):
     """By rival."""
 
     milliseconds: dict[str, float]
-    device_memory: dict[str, DeviceMemory | None]
+    device_memory: dict[str, meters.DeviceMemory | None]
 
 
 def race(rivals: Rivals, repeats: int, device: torch.device) -> dict[str, float]:
@@ -29,6 +29,6 @@ def race(rivals: Rivals, repeats: int, device: torch.device) -> dict[str, float]
 
 
 def clock(action: Callable[[], object], device: torch.device) -> float:
-    elapsed = torch.tensor(timed(device, action)[0], dtype=torch.float64)
+    elapsed = torch.tensor(meters.timed(device, action)[0], dtype=torch.float64)
     dist.all_reduce(elapsed, dist.ReduceOp.MAX)
     return 1000 * elapsed.item()

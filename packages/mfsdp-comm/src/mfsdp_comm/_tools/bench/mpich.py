@@ -15,8 +15,9 @@ from typing import Any
 import click
 import torch
 
+from mfsdp_comm._launcher import exit_at_once
 from mfsdp_comm._tools.bench.contenders import Call, Contender
-from mfsdp_comm._tools.job import Main, local_job, run_and_exit
+from mfsdp_comm._tools.job import Main, local_job
 from mfsdp_comm._tools.trial import Trial
 
 
@@ -40,7 +41,7 @@ def run_rank(folder: str) -> None:
     status = main(job)
     if status == 0:  # Otherwise peers may never get here.
         mpi.Finalize()
-    run_and_exit(lambda _: status, job)
+    exit_at_once(status)
 
 
 def _mpi() -> Any:

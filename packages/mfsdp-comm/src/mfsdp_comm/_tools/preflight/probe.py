@@ -4,20 +4,19 @@ A child can be killed when it hangs, takes only itself down when a vendor librar
 starts afresh for libraries that serve one process group in a process's life.
 """
 
-import multiprocessing
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._errors import CommunicationError, SelectionError
+from mfsdp_comm._launcher import RankDied, Returned, Workers
 from mfsdp_comm._selection import open_backend
-from mfsdp_comm._tools.job import Job, start_process
+from mfsdp_comm._tools.job import Job, start_method
 from mfsdp_comm._tools.preflight.hints import hints_of
 from mfsdp_comm._tools.preflight.report import Problem
 from mfsdp_comm._tools.trial import KINDS, Trial
@@ -51,25 +50,17 @@ class Probe:
 
     def run(self, job: Job) -> tuple[str | None, list[Problem]]:
         """The name of the backend that ran, and what went wrong on this rank."""
-        ours, theirs = multiprocessing.Pipe(duplex=False)
-        child = start_process(job.device_type, self._report, job, theirs)
-        theirs.close()
-        try:
-            if not ours.poll(self.seconds):
-                cause = f"The collectives did not finish within {self.seconds:g} s."
-                return None, [Problem(cause, f"{_CHECK_NETWORK} Or raise --timeout.")]
-            outcome: tuple[str | None, list[Problem]] = ours.recv()
-            child.join(self.seconds)
-            return outcome
-        except EOFError:
-            child.join()
-            return None, [Problem(f"The process died with status {child.exitcode}.", _TRY_TORCH)]
-        finally:
-            child.kill()
-
-    def _report(self, job: Job, parent: Connection) -> None:
-        parent.send(self._attempt(job))
-        os._exit(0)  # Clean-up would wait for ever on a collective that failed.
+        with Workers([job], start_method(job.device_type)) as child:
+            (outcome,) = child.call(self._attempt, seconds=self.seconds)
+        if isinstance(outcome, Returned):
+            result: tuple[str | None, list[Problem]] = outcome.value
+            return result
+        if outcome is None:
+            cause = f"The collectives did not finish within {self.seconds:g} s."
+            return None, [Problem(cause, f"{_CHECK_NETWORK} Or raise --timeout.")]
+        if isinstance(outcome, RankDied):
+            return None, [Problem(f"The process died with status {outcome.exit_code}.", _TRY_TORCH)]
+        return None, [Problem(repr(outcome.error), _TRY_TORCH)]
 
     def _attempt(self, job: Job) -> tuple[str | None, list[Problem]]:
         # Peers give up before we are killed, and can then say whom they were waiting for.

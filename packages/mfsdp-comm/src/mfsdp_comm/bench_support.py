@@ -1,0 +1,23 @@
+"""What the benchmarks of mfsdp's packages share: ranks, options, meters and one model's shapes."""
+
+from mfsdp_comm._launcher import LOOPBACK, Raised, RankDied, Returned, Workers
+from mfsdp_comm._tools import options
+from mfsdp_comm._tools.bench import llama_8b, meters
+from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS, Cluster, device_name
+from mfsdp_comm._tools.job import Job, launch
+
+__all__ = [
+    "LOOPBACK",
+    "TIME_LIMIT_SECONDS",
+    "Cluster",
+    "Job",
+    "Raised",
+    "RankDied",
+    "Returned",
+    "Workers",
+    "device_name",
+    "launch",
+    "llama_8b",
+    "meters",
+    "options",
+]
