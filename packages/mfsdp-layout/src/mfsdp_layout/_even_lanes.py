@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ._integers import ALIGNMENT, ceil_div
 from ._lane import Lane
-from ._one_lane import Effort, Packed, packing_order, smallest_lane
+from ._one_lane import Budget, Packed, packing_order, smallest_lane
 from ._packing import Item, pack
 
 # A further lane must save this many elements of the full buffer, and one part in this many.
@@ -20,8 +20,8 @@ _MIN_SAVING_FRACTION = 100
 
 # Bounds on the search, which would otherwise be exponential in the number of row widths.
 _MAX_SUBSETS = 32
-_BASE_EFFORT = 12_000
-_EFFORT_PER_TENSOR = 8
+_BASE_BUDGET = 12_000
+_BUDGET_PER_TENSOR = 8
 
 
 def plan_even_lanes(
@@ -29,14 +29,14 @@ def plan_even_lanes(
 ) -> list[tuple[Lane, dict[int, int]]]:
     """Return at most `max_lanes` lanes, each with the offsets of its items."""
     items = sorted(items, key=lambda item: (-item.numel, -item.step))
-    allowance = _BASE_EFFORT + _EFFORT_PER_TENSOR * len(items)
-    single = smallest_lane(items, world_size, Effort(allowance))
+    allowance = _BASE_BUDGET + _BUDGET_PER_TENSOR * len(items)
+    single = smallest_lane(items, world_size, Budget(allowance))
     assert single is not None
     best = [single]
     for count in range(2, min(max_lanes, len(items)) + 1):
         size = _size(best)
         price = max(ceil_div(MIN_SAVING, world_size), size // _MIN_SAVING_FRACTION)
-        found = _best_lanes(items, world_size, count, Effort(allowance), size - price + 1)
+        found = _best_lanes(items, world_size, count, Budget(allowance), size - price + 1)
         if found:
             best = found
         elif count > len(best) + 1:
@@ -49,25 +49,25 @@ def _size(lanes: Sequence[Packed]) -> int:
 
 
 def _best_lanes(
-    items: Sequence[Item], world_size: int, count: int, effort: Effort, below: int
+    items: Sequence[Item], world_size: int, count: int, budget: Budget, below: int
 ) -> list[Packed] | None:
     """The best `count` lanes found whose shard sizes add up to less than `below`."""
-    effort.left -= len(items)
+    budget.spend(len(items))
     if sum(item.numel for item in items) > (below - 1) * world_size:
         return None
     if count == 1:
-        lane = smallest_lane(items, world_size, effort, below)
+        lane = smallest_lane(items, world_size, budget, below)
         return [lane] if lane else None
     best = None
     for shard in _first_lane_sizes(items, world_size, below):
-        if effort.left <= 0:
+        if budget.left <= 0:
             break
         if shard >= below:
             continue
-        effort.left -= len(items)
+        budget.spend(len(items))
         first, rest = _fill(items, world_size, shard)
         if first.offsets and rest:
-            others = _best_lanes(rest, world_size, count - 1, effort, below - shard)
+            others = _best_lanes(rest, world_size, count - 1, budget, below - shard)
             if others:
                 best = [first, *others]
                 below = _size(best)

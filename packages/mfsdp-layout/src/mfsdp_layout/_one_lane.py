@@ -23,13 +23,16 @@ class Packed(NamedTuple):
 
 
 @dataclass
-class Effort:
+class Budget:
     """How many more tensor placements a search may try.
 
     Work is counted, never timed: every rank must stop at the same point to get the same layout.
     """
 
     left: int
+
+    def spend(self, placements: int) -> None:
+        self.left -= placements
 
 
 class Family(NamedTuple):
@@ -54,34 +57,34 @@ def families(items: Sequence[Item], world_size: int) -> list[Family]:
 
 
 def smallest_lane(
-    items: Sequence[Item], world_size: int, effort: Effort, below: float = math.inf
+    items: Sequence[Item], world_size: int, budget: Budget, below: float = math.inf
 ) -> Packed | None:
     """The best packing found with a shard size under `below`. Without a limit there is one."""
     best = None
     for family in families(items, world_size):
-        if family.least >= below or (effort.left <= 0 and below < math.inf):
+        if family.least >= below or (budget.left <= 0 and below < math.inf):
             break
-        if found := _search(items, world_size, family, effort, below):
+        if found := _search(items, world_size, family, budget, below):
             best, below = found, found.shard
     return best
 
 
 def _search(
-    items: Sequence[Item], world_size: int, family: Family, effort: Effort, below: float
+    items: Sequence[Item], world_size: int, family: Family, budget: Budget, below: float
 ) -> Packed | None:
     """Take growing strides up a family until the tensors fit, then bisect back down."""
     shard, unit = family
     stride = round_up(ceil_div(shard, _FIRST_STRIDE), unit)
     failed = shard - unit
-    while not (best := _try(items, world_size, shard, effort)):
+    while not (best := _try(items, world_size, shard, budget)):
         failed, shard, stride = shard, shard + stride, stride * 4
         if shard >= below:
             shard = (int(below) - 1) // unit * unit
-            if shard <= failed or effort.left <= 0:
+            if shard <= failed or budget.left <= 0:
                 return None
-    while best.shard - failed > unit and effort.left > 0:
+    while best.shard - failed > unit and budget.left > 0:
         shard = round_up((failed + best.shard) // 2, unit)
-        if found := _try(items, world_size, shard, effort):
+        if found := _try(items, world_size, shard, budget):
             best = found
         else:
             failed = shard
@@ -93,8 +96,8 @@ def packing_order(items: Sequence[Item], shard: int) -> list[Item]:
     return sorted(items, key=lambda item: 0 if shard % item.step else -item.step)
 
 
-def _try(items: Sequence[Item], world_size: int, shard: int, effort: Effort) -> Packed | None:
-    effort.left -= len(items)
+def _try(items: Sequence[Item], world_size: int, shard: int, budget: Budget) -> Packed | None:
+    budget.spend(len(items))
     items = packing_order(items, shard)
     offsets = {}
     for item, offset in zip(items, pack(items, shard, world_size), strict=True):

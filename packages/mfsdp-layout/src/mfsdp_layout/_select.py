@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from ._entry import Entry
-from ._integers import Shape, round_up
+from ._integers import Shape, ceil_div, round_up
 from ._lane import Lane, lane_from_boundaries, rank_at
 from ._placement import RowAtomic
 
@@ -40,7 +40,7 @@ def _shrink(entry: Entry, block: Shape | None) -> Entry:
             f"{entry.name!r} has shape {entry.shape}, so its blocks need a positive size for each "
             f"dimension, not {block}."
         )
-    shape = tuple(-(-size // step) for size, step in zip(entry.shape, block, strict=True))
+    shape = tuple(ceil_div(size, step) for size, step in zip(entry.shape, block, strict=True))
     return entry._replace(shape=shape, placement=RowAtomic())
 
 

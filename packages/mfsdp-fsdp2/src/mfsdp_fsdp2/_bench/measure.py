@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from mfsdp_comm.bench_support import Cluster, meters
@@ -18,7 +18,7 @@ FEWEST_STEPS = 2
 STEPS_ON_AN_ACCELERATOR = 10
 
 
-@dataclass
+@dataclass(frozen=True)
 class Measurement:
     engine: Engine
     backend: str | None = None
@@ -77,7 +77,7 @@ class Recorder:
             self._start_up_bytes = self._take_peak_bytes()
 
     def build(self) -> None:
-        self.measurement.backend = self._team.ask(Rank.build)[0]
+        self.measurement = replace(self.measurement, backend=self._team.ask(Rank.build)[0])
         self._weigh()
 
     def warm_up(self) -> None:
@@ -88,18 +88,21 @@ class Recorder:
             self.step(timed=False)
 
     def step(self, *, timed: bool) -> None:
-        step, measurement = combine(self._team.ask(Rank.step)), self.measurement
+        step = combine(self._team.ask(Rank.step))
         self._weigh()
+        measurement = self.measurement
         if timed:
             measurement.seconds.append(step.seconds)
-            measurement.device_memory = meters.highest([measurement.device_memory, step.memory])
+            fullest = meters.highest([measurement.device_memory, step.memory])
+            self.measurement = replace(measurement, device_memory=fullest)
         if measurement.engine.trains or not measurement.losses:
             measurement.losses.append(step.loss)
 
     def _weigh(self) -> None:
         if self._start_up_bytes is not None:
             peak = self._take_peak_bytes() - self._start_up_bytes
-            self.measurement.peak_bytes = max(peak, self.measurement.peak_bytes or 0)
+            peak = max(peak, self.measurement.peak_bytes or 0)
+            self.measurement = replace(self.measurement, peak_bytes=peak)
 
     def _take_peak_bytes(self) -> int:
         return sum(self._team.cluster.gather([memory.take_peak_bytes(self._team.pids)]))

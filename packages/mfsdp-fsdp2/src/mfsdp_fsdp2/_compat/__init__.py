@@ -60,6 +60,7 @@ require_names(
     torch.nn.Module()._non_persistent_buffers_set
     torch.nn.Module()._parameters
     torch.nn.Module._apply
+    torch.nn.Module._get_name
     torch.nn.Module._register_load_state_dict_pre_hook
     torch.ops.aten.add.Tensor._schema
     torch.optim._muon._adjust_lr

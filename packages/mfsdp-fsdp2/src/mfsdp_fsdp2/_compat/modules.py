@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+# The method that names a module's class in `repr`, and the attribute that DDP reads first.
+NAME_METHOD = "_get_name"
+DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters

@@ -14,7 +14,7 @@ from .. import _compat as compat
 from ._adamw_step import AdamWStep
 from ._blocks import Blocks
 from ._local import (
-    Form,
+    StateMetadata,
     describe,
     evaluate,
     local_gradient,
@@ -159,16 +159,16 @@ def _local_moments(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The codes and the scales of each moment or, without blocks, its fp32 values."""
     names = list(_MOMENTS)[: 3 if group["amsgrad"] else 2]
-    like = Form(parameter.shape, torch.float32, sharding_of(parameter))
+    like = StateMetadata(parameter.shape, torch.float32, sharding_of(parameter))
     device = parameter.device
     if blocks is None:
         return [local_state(state, name, like, device) for name in names], []
     codes, scales = [], []
     for name in names:
         code_dtype, scale_dtype = _MOMENTS[name]
-        form = Form(blocks.scales_shape, scale_dtype, blocks.scales_sharding)
+        metadata = StateMetadata(blocks.scales_shape, scale_dtype, blocks.scales_sharding)
         codes.append(local_state(state, f"{name}_codes", like._replace(dtype=code_dtype), device))
-        scales.append(local_state(state, f"{name}_scales", form, device))
+        scales.append(local_state(state, f"{name}_scales", metadata, device))
     return codes, scales
 
 

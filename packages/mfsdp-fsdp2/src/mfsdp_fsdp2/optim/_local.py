@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from .._tensor import Cut, ShardedDTensor, Sharding, shard_like, stock_cut
 
 
-class Form(NamedTuple):
+class StateMetadata(NamedTuple):
     """What one tensor of optimizer state looks like. Without a sharding it is a plain tensor."""
 
     shape: torch.Size
@@ -71,20 +71,23 @@ def local_gradient(parameter: torch.Tensor) -> torch.Tensor:
     return local_weight(_cut_like(gradient, sharding_of(parameter)))
 
 
-def local_state(state: dict[str, Any], key: str, form: Form, device: torch.device) -> torch.Tensor:
+def local_state(
+    state: dict[str, Any], key: str, wanted: StateMetadata, device: torch.device
+) -> torch.Tensor:
     """`state[key]`, which starts as zeros. What was loaded in another sharding is cut anew."""
     if key not in state:
-        shape = form.shape if form.sharding is None else form.sharding.local_shape
-        zeros = torch.zeros(shape, dtype=form.dtype, device=device)
-        state[key] = zeros if form.sharding is None else ShardedDTensor(zeros, form.sharding)
+        shape = wanted.shape if wanted.sharding is None else wanted.sharding.local_shape
+        zeros = torch.zeros(shape, dtype=wanted.dtype, device=device)
+        state[key] = zeros if wanted.sharding is None else ShardedDTensor(zeros, wanted.sharding)
     found = state[key]
-    if (found.shape, found.dtype) != (form.shape, form.dtype):
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         raise ValueError(
             f"The optimizer's {key!r} has shape {tuple(found.shape)} and {found.dtype}, but its "
-            f"parameter needs {tuple(form.shape)} and {form.dtype}. Load state that was saved for "
-            "the same parameters in the same order, sharded along the same dimensions."
+            f"parameter needs {tuple(wanted.shape)} and {wanted.dtype}. Load state that was "
+            "saved for the same parameters in the same order, sharded along the same "
+            "dimensions."
         )
-    state[key] = _cut_like(found, form.sharding)
+    state[key] = _cut_like(found, wanted.sharding)
     return local_weight(state[key])
 
 

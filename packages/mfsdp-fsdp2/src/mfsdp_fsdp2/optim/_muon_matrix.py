@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat as compat
-from ._local import Form, local_gradient, local_state, local_weight, sharding_of
+from ._local import StateMetadata, local_gradient, local_state, local_weight, sharding_of
 
 
 class MatrixStep:
@@ -17,11 +17,11 @@ class MatrixStep:
     def __init__(
         self, parameter: torch.Tensor, state: dict[str, Any], group: Mapping[str, Any]
     ) -> None:
-        form = Form(parameter.shape, parameter.dtype, sharding_of(parameter))
+        metadata = StateMetadata(parameter.shape, parameter.dtype, sharding_of(parameter))
         self._shape, self._group = parameter.shape, group
         self._weight = local_weight(parameter)
         self._gradient = local_gradient(parameter)
-        self._momentum = local_state(state, "momentum_buffer", form, parameter.device)
+        self._momentum = local_state(state, "momentum_buffer", metadata, parameter.device)
 
     def advance(self, device: torch.device) -> torch.Tensor:
         """Add the gradient to the momentum, and return the direction in memory of its own."""

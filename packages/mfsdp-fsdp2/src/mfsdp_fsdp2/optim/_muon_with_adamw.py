@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.adamw import adamw
 
 from ._adamw8bit import check_adamw_options
-from ._local import Form, local_gradient, local_state, local_weight, sharding_of
+from ._local import StateMetadata, local_gradient, local_state, local_weight, sharding_of
 from ._muon import Muon
 
 Head = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
@@ -85,8 +85,8 @@ class MuonWithAdamW(Muon):
         parameters = [each for each in group["params"] if each.grad is not None]
 
         def moment(parameter: torch.Tensor, key: str) -> torch.Tensor:
-            form = Form(parameter.shape, parameter.dtype, sharding_of(parameter))
-            return local_state(self.state[parameter], key, form, parameter.device)
+            metadata = StateMetadata(parameter.shape, parameter.dtype, sharding_of(parameter))
+            return local_state(self.state[parameter], key, metadata, parameter.device)
 
         adamw(
             [local_weight(each) for each in parameters],

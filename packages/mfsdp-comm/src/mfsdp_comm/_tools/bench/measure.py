@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._tools.bench.contenders import LOCAL, Call, Contender
@@ -17,7 +17,7 @@ class WrongResultError(RuntimeError):
     pass
 
 
-@dataclass
+@dataclass(frozen=True)
 class Row:
     """Sizes and bandwidths are as nccl-tests defines them. A GB is 10**9 bytes."""
 
@@ -58,16 +58,19 @@ def measure(
         for _ in range(ROUNDS)
     ]
     medians = {name: statistics.median(each[name] for each in rounds) for name in calls}
-    rows = [_row(trial, name, medians[name], medians[LOCAL.name]) for name in calls]
-    for row in rows:
-        row.device_memory = memory[row.contender]
-    if gemm is not None:
-        for row in rows:
+    rows = []
+    for name, call in calls.items():
+        row = _row(trial, name, medians[name], medians[LOCAL.name])
+        if gemm is not None:
             alone = timer.slowest(gemm.seconds_alone(seconds))
             with gemm.running() as products:
-                together = timer.time(calls[row.contender], repeats[row.contender] * ROUNDS)
-            row.gemm_slowdown = timer.slowest(statistics.fmean(products)) / alone
-            row.collective_slowdown = together / medians[row.contender]
+                together = timer.time(call, repeats[name] * ROUNDS)
+            row = replace(
+                row,
+                gemm_slowdown=timer.slowest(statistics.fmean(products)) / alone,
+                collective_slowdown=together / medians[name],
+            )
+        rows.append(replace(row, device_memory=memory[name]))
     return rows
 
 
