@@ -19,6 +19,22 @@ PROBES = ROOT / "tests" / "gpu_probes"
 # These start many processes, so only `bench_tests` runs them, and CI leaves that out.
 BENCHMARK_LAUNCHES = ROOT / "tests" / "test_bench_launch.py"
 BENCHMARK_REHEARSALS = ROOT / "tests" / "device" / "test_device_benchmarks.py"
+# These mostly wait for programs to start, so `end_to_end` runs them and `tests` does not.
+END_TO_END = [
+    ROOT / "packages" / "mfsdp-fsdp2" / "tests" / "test_bench.py",
+    *(
+        ROOT / "tests" / f"test_{name}.py"
+        for name in (
+            "demo",
+            "fine_tuning",
+            "huggingface",
+            "manual_commands",
+            "manual_python",
+            "reshard_two_hosts",
+            "two_hosts",
+        )
+    ),
+]
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
@@ -28,11 +44,23 @@ nox.options.default_venv_backend = "none"
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests. Arguments go to pytest."""
+    """Run the tests, except those of `end_to_end`. Arguments go to pytest."""
+    prepare_tests(session)
+    session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
+    ignored = (f"--ignore={path}" for path in (BENCHMARK_LAUNCHES, *END_TO_END))
+    session.run(BIN / "pytest", *ignored, *session.posargs)
+
+
+@nox.session
+def end_to_end(session: nox.Session) -> None:
+    """Test the manual, the demo, Hugging Face and jobs on two hosts. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *END_TO_END, *session.posargs)
+
+
+def prepare_tests(session: nox.Session) -> None:
     libraries = ["transformers", "peft", "accelerate", "torchao"]
     prepare(session, "pytest", "pytest-timeout", "hypothesis", *libraries)
-    session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    session.run(BIN / "pytest", f"--ignore={BENCHMARK_LAUNCHES}", *session.posargs)
 
 
 @nox.session
@@ -70,7 +98,7 @@ def torchrec(session: nox.Session) -> None:
 
 @nox.session
 def huggingface(session: nox.Session) -> None:
-    """Test the Hugging Face adapter alone; `tests` includes it. Arguments go to pytest."""
+    """Test the Hugging Face adapter alone; `end_to_end` includes it. Arguments go to pytest."""
     prepare(session, "pytest", "pytest-timeout", "transformers", "peft", "accelerate")
     files = [ROOT / "tests" / name for name in ("test_huggingface.py", "test_fine_tuning.py")]
     session.run(BIN / "pytest", *files, *session.posargs)
