@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from mfsdp_comm.testing import RankDied, RankPool, ranks
-from mfsdp_reshard import ReshardError, _copier, _line, _outboxes, transfer
+from mfsdp_reshard import ReshardError, _coordinator, _copier, _outboxes, transfer
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
@@ -47,7 +47,7 @@ def test_only_ranks_of_different_nodes_put_the_values_on_the_wire():
 
 
 def read_slowly(sender_waits):
-    no_wait = mock.patch.object(_line.Line, "wait_for", lambda *_: None)
+    no_wait = mock.patch.object(_coordinator.Coordinator, "wait_for", lambda *_: None)
     with (
         before_unpacking(lambda: time.sleep(0.01)),
         contextlib.nullcontext() if sender_waits else no_wait,
@@ -142,7 +142,7 @@ def repeat():
         assert held() == before
     for cap in (2**12, 2**15, 2**12):
         assert send_to_rank_1(cap)
-        sizes.append(len(_line.line_of(None).outboxes._own.messages))
+        sizes.append(len(_coordinator.coordinator_of(None).outboxes._own.messages))
     return sizes
 
 

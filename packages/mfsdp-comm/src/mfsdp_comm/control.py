@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from mfsdp_comm import _errors
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._control.group import control_group
-from mfsdp_comm._errors import CommunicationError, describe, stalled
+from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._masks import digest_of
 from mfsdp_comm._operation import make_header
 
@@ -33,11 +34,6 @@ class GroupChannel:
         self.group, self.global_ranks = group, self._channel.global_ranks
 
     @property
-    def name(self) -> str:
-        """The same on all ranks, and new after each failure."""
-        return str(self._channel.number)
-
-    @property
     def usable(self) -> bool:
         return self._channel.usable
 
@@ -56,12 +52,18 @@ class GroupChannel:
             if backoff.pause():
                 self._channel.raise_if_lost_or_aborted(tag.encode())
                 if timeout := backoff.expired_timeout():
-                    ranks = [self.global_ranks[peer] for peer in sorted(peers)]
-                    raise stalled(ranks, tag.encode(), timeout)
+                    ranks = _errors.name_ranks(self.global_ranks[peer] for peer in sorted(peers))
+                    raise CommunicationError(
+                        f"Timed out waiting for {ranks} in {tag}, after {timeout:g} s."
+                    )
 
     def abort(self, reason: str) -> None:
         """Break the channel, so that peers waiting for this rank raise with `reason`."""
         self._channel.leave(reason)
+
+    def first_failure(self, reason: str) -> str:
+        """The first `reason` that any rank gave here, for faults that outrun the news of them."""
+        return self._control.first_failure(self._channel, reason)
 
     def _check_usable(self) -> None:
         """The channel checks this itself."""
@@ -134,7 +136,7 @@ class Control:
             return collective()
         except BaseException as error:
             for axis in self._axes:
-                axis.abort(describe(error))
+                axis.abort(_errors.describe(error))
             raise
 
     def _senders(self, own: str, tag: str) -> dict[str, list[int]]:

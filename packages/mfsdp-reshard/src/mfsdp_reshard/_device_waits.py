@@ -13,24 +13,24 @@ import torch
 import torch.distributed as dist
 
 from . import _torch_compat as compat
-from ._line import Line
+from ._coordinator import Coordinator
 
 
 class DeviceWaits:
     """The host stays at most `lead` batches ahead, since a full launch queue blocks it too."""
 
-    def __init__(self, line: Line, device: torch.device, lead: int) -> None:
-        self._line, self._device, self._lead = line, device, lead
+    def __init__(self, coordinator: Coordinator, device: torch.device, lead: int) -> None:
+        self._coordinator, self._device, self._lead = coordinator, device, lead
         self._pending: deque[tuple[Sequence[Any], Collection[int]]] = deque()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Connects the group, and at the end waits for all that is pending."""
-        group = self._line.group
+        group = self._coordinator.group
         try:
             # NCCL connects on a group's first call, which all of its ranks must make.
             work = dist.all_reduce(torch.zeros(1, device=self._device), group=group, async_op=True)
-            self.add([work], set(range(group.size())) - {self._line.rank})
+            self.add([work], set(range(group.size())) - {self._coordinator.rank})
             yield
             self._keep_only(0)
         except BaseException:
@@ -49,5 +49,5 @@ class DeviceWaits:
         while len(self._pending) > count:
             works, peers = self._pending.popleft()
             for work in works:
-                self._line.wait_for(peers, work.is_completed)
+                self._coordinator.wait_for(peers, work.is_completed)
                 work.wait()  # A failed operation counts as completed. This raises its error.

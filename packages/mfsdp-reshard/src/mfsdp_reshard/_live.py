@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from ._coordinator import Coordinator, coordinator_of
 from ._errors import LayoutError, by_rank
-from ._line import Line, line_of
 from ._progress import Progress
 from ._report import Report
 from ._transfer import DEFAULT_STAGING_BYTES, transfer
@@ -44,7 +44,7 @@ def reshard(
 
     If it raises, it does so on every rank, and the model trains on as before.
     """
-    line = line_of(group)
+    coordinator = coordinator_of(group)
 
     def check() -> "Relayout":
         from mfsdp_fsdp2.relayout import Relayout  # an extra of this package
@@ -54,20 +54,25 @@ def reshard(
             raise ValueError(f"optimizer must be a torch optimizer, or several: {optimizer!r}.")
         return Relayout(model, optimizers, mesh, placement)
 
-    move = line.vote("checking the request", _refusing(check))
-    leader = _agree(line, move)
-    manifest = _share(line, leader, line.vote("finishing the step", _refusing(move.finish_step)))
-    _, joining = line.poll("connecting the new mesh", _refusing(lambda: (None, move.connect())))
-    source, destination = line.vote(
-        "allocating the new shards",
-        _refusing(lambda: move.allocate(manifest, line.rank == leader, any(joining))),
-    )
-    # It ends in the last vote: past it, nothing can fail.
-    report = transfer(
-        source, destination, group=group, staging_bytes=staging_bytes, progress=progress
-    )
+    with coordinator.abort_on_interrupt():
+        move = coordinator.vote("checking the request", _refusing(check))
+        leader = _agree(coordinator, move)
+        manifest = _share(
+            coordinator, leader, coordinator.vote("finishing the step", _refusing(move.finish_step))
+        )
+        _, joining = coordinator.poll(
+            "connecting the new mesh", _refusing(lambda: (None, move.connect()))
+        )
+        source, destination = coordinator.vote(
+            "allocating the new shards",
+            _refusing(lambda: move.allocate(manifest, coordinator.rank == leader, any(joining))),
+        )
+        # It ends in the last vote: past it, nothing can fail.
+        report = transfer(
+            source, destination, group=group, staging_bytes=staging_bytes, progress=progress
+        )
     move.commit()
-    line.outboxes.close()
+    coordinator.release()
     return report
 
 
@@ -81,21 +86,21 @@ def _refusing(action: Callable[[], T]) -> Callable[[], T]:
     return run
 
 
-def _agree(line: Line, move: "Relayout") -> int:
+def _agree(coordinator: Coordinator, move: "Relayout") -> int:
     """Refuse ranks that ask for different things. Returns the first that holds the model."""
-    facts = line.vote("describing the request", _refusing(move.facts))
+    facts = coordinator.vote("describing the request", _refusing(move.facts))
     digest = hashlib.sha256("\n".join(facts).encode()).hexdigest()
-    _, answers = line.poll(
+    _, answers = coordinator.poll(
         "comparing requests", lambda: (None, [digest, move.mesh_ranks(), move.is_member])
     )
     digests, meshes, members = zip(*answers, strict=True)
     if len(set(digests)) > 1:
-        _, everyone = line.poll("comparing requests", lambda: (None, facts))
+        _, everyone = coordinator.poll("comparing requests", lambda: (None, facts))
         rows = itertools.zip_longest(*everyone, fillvalue="nothing more")
         differing = next(row for row in rows if len(set(row)) > 1)
-        statements = by_rank(dict(zip(line.global_ranks, differing, strict=True)))
+        statements = by_rank(dict(zip(coordinator.global_ranks, differing, strict=True)))
         raise LayoutError(f"Ranks disagree:{statements}\nMake the same call on all.")
-    mesh_of = dict(zip(line.global_ranks, meshes, strict=True))
+    mesh_of = dict(zip(coordinator.global_ranks, meshes, strict=True))
     for rank, ranks in mesh_of.items():
         if strangers := [other for other in ranks if mesh_of.get(other) != ranks]:
             raise LayoutError(
@@ -105,11 +110,15 @@ def _agree(line: Line, move: "Relayout") -> int:
     return members.index(True)
 
 
-def _share(line: Line, leader: int, value: T) -> T:
+def _share(coordinator: Coordinator, leader: int, value: T) -> T:
     """The leader's `value`."""
 
     def offer() -> tuple[None, Any]:
-        return None, base64.b64encode(pickle.dumps(value)).decode() if line.rank == leader else None
+        return None, base64.b64encode(
+            pickle.dumps(value)
+        ).decode() if coordinator.rank == leader else None
 
-    shared: T = pickle.loads(base64.b64decode(line.poll("describing the state", offer)[1][leader]))
+    shared: T = pickle.loads(
+        base64.b64decode(coordinator.poll("describing the state", offer)[1][leader])
+    )
     return shared

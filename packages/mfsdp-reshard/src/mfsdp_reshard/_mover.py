@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._coordinator import Coordinator
 from ._copier import Copier
 from ._device_waits import DeviceWaits
-from ._line import Line
 from ._outboxes import Outbox
 from ._planner.schedule import WAVE, WINDOW, Message, Round, Schedule
 
@@ -59,18 +59,21 @@ class Mover:
 
     @torch.inference_mode()
     def run(
-        self, line: Line, outboxes: Mapping[int, Outbox], advance: Callable[[int], None]
+        self,
+        coordinator: Coordinator,
+        outboxes: Mapping[int, Outbox],
+        advance: Callable[[int], None],
     ) -> None:
         """`advance` is told each number of bytes kept, sent or received."""
-        self._group = line.gloo if self._device.type == "cpu" else line.group
-        self._line, self._outboxes = line, outboxes
+        self._group = coordinator.cpu_group if self._device.type == "cpu" else coordinator.group
+        self._coordinator, self._outboxes = coordinator, outboxes
         self._advance = advance
         flying = _Wave(phase=0)
         lead = 0 if self._copier.blocks_host else _WAVES_AHEAD_OF_DEVICE
         waits = self._waits = (
-            None if self._device.type == "cpu" else DeviceWaits(line, self._device, lead)
+            None if self._device.type == "cpu" else DeviceWaits(coordinator, self._device, lead)
         )
-        with line.guard(), waits.session() if waits else contextlib.nullcontext():
+        with coordinator.abort_on_error(), waits.session() if waits else contextlib.nullcontext():
             for phase, rounds in self._waves():
                 if flying.phase < phase:
                     # This phase passes on what the last one writes to the destination.
@@ -145,7 +148,7 @@ class Mover:
 
     def _take_back(self, row: int) -> None:
         if (outbox := self._outbox) is not None and row in self._readers:
-            self._line.wait_for([self._readers.pop(row)], lambda: not outbox.unread[row])
+            self._coordinator.wait_for([self._readers.pop(row)], lambda: not outbox.unread[row])
 
     def _incoming(self, message: Message, row: int, wave: _Wave) -> torch.Tensor:
         if message.peer in self._outboxes:

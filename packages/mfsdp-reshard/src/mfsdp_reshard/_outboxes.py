@@ -8,16 +8,21 @@ import contextlib
 import platform
 import sys
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from mfsdp_comm import host_memory
 
-if TYPE_CHECKING:
-    from ._line import Line
-
 _HEADER_BYTES = 256
+
+
+class Voter(Protocol):
+    """Runs an action on every rank, and raises on all if it raises on any."""
+
+    def vote(self, stage: str, action: Callable[[], Any]) -> Any: ...
+
+    def poll(self, stage: str, action: Callable[[], tuple[Any, Any]]) -> tuple[Any, list[Any]]: ...
 
 
 class Outbox:
@@ -51,7 +56,7 @@ class Outboxes:
         return self._own
 
     def connect(
-        self, line: "Line", plan: str, tickets: Sequence[str | None], neighbours: Collection[int]
+        self, voter: Voter, plan: str, tickets: Sequence[str | None], neighbours: Collection[int]
     ) -> dict[int, Outbox]:
         """The neighbours' outboxes by rank; none at all if any rank cannot map one. Collective."""
         if not any(tickets):
@@ -59,10 +64,10 @@ class Outboxes:
         if self._settled != (plan, tickets):
             self._settled = None
             wanted = [tickets[rank] for rank in neighbours]
-            _, faults = line.poll("mapping staging memory", lambda: (None, self._map(wanted)))
+            _, faults = voter.poll("mapping staging memory", lambda: (None, self._map(wanted)))
             if fault := next(filter(None, faults), None):
                 # In a vote, because a rank may treat warnings as errors.
-                line.vote("turning to gloo", partial(self._give_up, fault))
+                voter.vote("turning to gloo", partial(self._give_up, fault))
                 return {}
             self._settled = plan, tickets
         return {rank: self._mapped[str(tickets[rank])] for rank in neighbours}

@@ -3,7 +3,6 @@
 # ruff: noqa: E402 (the check must come before the imports that could fail)
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -14,18 +13,13 @@ require_names(
     "mfsdp-reshard",
     """
     torch._C._construct_storage_from_data_pointer
-    torch._C._distributed_c10d.Backend.Options._timeout
-    torch._C._distributed_c10d.PrefixStore
-    torch._C._distributed_c10d.Store
     torch._C._dynamo.guards.TensorGuards
     torch._foreach_copy_
-    torch.distributed.ProcessGroup._device_types
     torch.distributed.ProcessGroup._get_backend
     torch.distributed.ProcessGroup._register_backend
     torch.distributed.ProcessGroup._set_default_backend
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed._shard.sharded_tensor.api.ShardedTensor
-    torch.distributed.distributed_c10d._get_process_group_store
     torch.distributed.distributed_c10d._world.pg_group_ranks
     torch.distributed.distributed_c10d._world.pg_map
     torch.distributed.tensor.DTensor._local_tensor
@@ -35,14 +29,13 @@ require_names(
     """,
 )
 
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["AsyncCollectiveTensor", "PrefixStore", "ShardedTensor", "StridedShard"]
+__all__ = ["AsyncCollectiveTensor", "ShardedTensor", "StridedShard"]
 
 copy_each = torch._foreach_copy_
 
@@ -121,28 +114,10 @@ def abort(group: dist.ProcessGroup, device: torch.device) -> None:
     group._get_backend(device).abort()
 
 
-def store_of(group: dist.ProcessGroup) -> Store:
-    return c10d._get_process_group_store(group)
-
-
-def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    for device in group._device_types:
-        options = getattr(group._get_backend(torch.device(device)), "options", None)
-        if options is not None:
-            timeout: timedelta = options._timeout
-            return timeout
-    return dist.constants.default_pg_timeout
-
-
-def new_private_group(group: dist.ProcessGroup, store: Store) -> dist.ProcessGroup:
-    """A gloo group of the same ranks, which only they take part in making.
-
-    `dist.new_group` would need the ranks outside `group`, or upset the names of later groups.
-    """
-    rank, size = group.rank(), group.size()
-    private = dist.ProcessGroup(store, rank, size)
+def wrap_gloo(group: dist.ProcessGroup, backend: Any) -> dist.ProcessGroup:
+    """A process group around a gloo `backend` for the same ranks, which torch's registry lacks."""
+    private = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
     gloo = dist.ProcessGroup.BackendType.GLOO
-    backend = dist.ProcessGroupGloo(store, rank, size, timeout_of(group))
     private._set_default_backend(gloo)
     private._register_backend(torch.device("cpu"), gloo, backend)
     # All that point-to-point calls look up about a group.

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from . import _torch_compat as compat
+from ._coordinator import Coordinator, coordinator_of
 from ._copier import Copier
 from ._errors import LayoutError, by_rank, some
 from ._holdings import Holdings
-from ._line import Line, line_of
 from ._mover import Mover
 from ._planner.manifest import Manifest, Request
 from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, plan_rank
@@ -49,12 +49,13 @@ def transfer(
     Raises on every rank or on none: `LayoutError` before anything has moved, else `ReshardError`,
     after which the destination holds arbitrary values. The source is never altered.
     """
-    line = line_of(group)
-    earlier = set(line.plans)
-    call, plan = _agree(line, "starting a transfer", source, destination, staging_bytes, progress)
-    report = _move(line, plan, call, progress)
-    if plan.digest not in earlier:
-        line.outboxes.close()
+    coordinator = coordinator_of(group)
+    with coordinator.abort_on_interrupt():
+        earlier, stage = set(coordinator.plans), "starting a transfer"
+        call, plan = _agree(coordinator, stage, source, destination, staging_bytes, progress)
+        report = _move(coordinator, plan, call, progress)
+        if plan.digest not in earlier:
+            coordinator.release()
     return report
 
 
@@ -66,9 +67,11 @@ def plan_transfer(
     staging_bytes: int = DEFAULT_STAGING_BYTES,
 ) -> "TransferPlan":
     """Check and plan a `transfer` without moving anything. Collective."""
-    line = line_of(group)
-    _, plan = _agree(line, "starting to plan a transfer", source, destination, staging_bytes, False)
-    return TransferPlan(line.group, plan)
+    coordinator = coordinator_of(group)
+    with coordinator.abort_on_interrupt():
+        stage = "starting to plan a transfer"
+        _, plan = _agree(coordinator, stage, source, destination, staging_bytes, False)
+    return TransferPlan(coordinator.group, plan)
 
 
 class TransferPlan:
@@ -84,21 +87,24 @@ class TransferPlan:
 
     def run(self, source: Tensors, destination: Tensors, *, progress: Progress = False) -> Report:
         """Like `transfer`, for any tensors that are laid out as the planned ones were."""
-        line, planned = line_of(self._group), self._plan.request
+        coordinator, planned = coordinator_of(self._group), self._plan.request
 
         def check() -> tuple[_Call, Any]:
-            call = _inspect(line, source, destination, progress)
+            call = _inspect(coordinator, source, destination, progress)
             _require_as_planned("source", call.source.manifest, planned.source)
             _require_as_planned("destination", call.destination.manifest, planned.destination)
             return call, [call.accelerator, self._plan.digest]
 
-        call, answers = line.poll("starting a kept plan", check)
-        digests = dict(zip(line.global_ranks, (digest for _, digest in answers), strict=True))
-        if len(set(digests.values())) > 1:
-            raise LayoutError(
-                f"Ranks are running different plans:{by_rank(digests)}\nRun the same."
+        with coordinator.abort_on_interrupt():
+            call, answers = coordinator.poll("starting a kept plan", check)
+            digests = dict(
+                zip(coordinator.global_ranks, (digest for _, digest in answers), strict=True)
             )
-        return _move(line, self._plan, _with_shared_accelerator(call, answers), progress)
+            if len(set(digests.values())) > 1:
+                raise LayoutError(
+                    f"Ranks are running different plans:{by_rank(digests)}\nRun the same."
+                )
+            return _move(coordinator, self._plan, _with_shared_accelerator(call, answers), progress)
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,12 @@ class _Call(NamedTuple):
 
 
 def _agree(
-    line: Line, stage: str, source: Tensors, destination: Tensors, cap: int, progress: Progress
+    coordinator: Coordinator,
+    stage: str,
+    source: Tensors,
+    destination: Tensors,
+    cap: int,
+    progress: Progress,
 ) -> tuple[_Call, _Plan]:
     """Inspect the arguments, and find a plan that every rank remembers or make one."""
 
@@ -128,25 +139,27 @@ def _agree(
             raise LayoutError(
                 f"staging_bytes must be an int, {MIN_STAGING_BYTES} or more: {cap!r}."
             )
-        call = _inspect(line, source, destination, progress)
+        call = _inspect(coordinator, source, destination, progress)
         request = Request(call.source.manifest, call.destination.manifest, _node_name(), cap)
-        fitting = [digest for digest, plan in line.plans.items() if plan.request == request]
+        fitting = [digest for digest, plan in coordinator.plans.items() if plan.request == request]
         return (call, request), [call.accelerator, fitting]
 
-    (call, request), answers = line.poll(stage, offer)
+    (call, request), answers = coordinator.poll(stage, offer)
     common = set.intersection(*(set(fitting) for _, fitting in answers))
-    plan: _Plan = line.plans.pop(min(common)) if common else _make_plan(line, request)
-    line.plans[plan.digest] = plan
-    if len(line.plans) > _PLANS_REMEMBERED:
-        del line.plans[next(iter(line.plans))]
+    plan: _Plan = coordinator.plans.pop(min(common)) if common else _make_plan(coordinator, request)
+    coordinator.plans[plan.digest] = plan
+    if len(coordinator.plans) > _PLANS_REMEMBERED:
+        del coordinator.plans[next(iter(coordinator.plans))]
     return _with_shared_accelerator(call, answers), plan
 
 
-def _inspect(line: Line, source: Tensors, destination: Tensors, progress: Progress) -> _Call:
+def _inspect(
+    coordinator: Coordinator, source: Tensors, destination: Tensors, progress: Progress
+) -> _Call:
     check_progress(progress)
-    old, new = line.recall.inspect(source, destination)
+    old, new = coordinator.recall.inspect(source, destination)
     accelerator = None
-    if native := compat.native_device_types(line.group):
+    if native := compat.native_device_types(coordinator.group):
         accelerator = min(native & {each.type for each in old.devices | new.devices}, default=None)
     # The parts may be borrowed, and a wrapper has a version of its own.
     given = [value for value in destination.values() if isinstance(value, torch.Tensor)]
@@ -158,15 +171,15 @@ def _with_shared_accelerator(call: _Call, answers: list[Any]) -> _Call:
     return call._replace(accelerator=next((each for each, _ in answers if each), None))
 
 
-def _make_plan(line: Line, request: Request) -> _Plan:
-    with line.guard():
-        payloads = line.exchange(request.encode())
+def _make_plan(coordinator: Coordinator, request: Request) -> _Plan:
+    with coordinator.abort_on_error():
+        payloads = coordinator.exchange(request.encode())
 
     def plan() -> tuple[tuple[str, Schedule], Totals]:
-        schedule = plan_rank(payloads, line.global_ranks, line.rank)
+        schedule = plan_rank(payloads, coordinator.global_ranks, coordinator.rank)
         return (hashlib.sha256(b"".join(payloads)).hexdigest()[:16], schedule), schedule.totals
 
-    (digest, schedule), answers = line.poll("planning", plan)
+    (digest, schedule), answers = coordinator.poll("planning", plan)
     totals = [Totals(*answer) for answer in answers]
     report = Report(
         bytes_kept=sum(each.kept for each in totals),
@@ -179,8 +192,8 @@ def _make_plan(line: Line, request: Request) -> _Plan:
     return _Plan(digest, request, schedule, report)
 
 
-def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
-    schedule, outboxes = plan.schedule, line.outboxes
+def _move(coordinator: Coordinator, plan: _Plan, call: _Call, progress: Progress) -> Report:
+    schedule, outboxes = plan.schedule, coordinator.outboxes
     shares = not call.accelerator and plan.report.bytes_within_nodes
 
     def allocate() -> tuple[Mover, str | None]:
@@ -192,16 +205,23 @@ def _move(line: Line, plan: _Plan, call: _Call, progress: Progress) -> Report:
         return Mover(schedule, copier, outbox), outbox.ticket if outbox else None
 
     def move() -> None:
-        with line.guard():
+        with coordinator.abort_on_error():
             # Messages received in place bypass autograd, and those who watch for changes.
             torch.autograd.graph.increment_version(call.written)
-        total = schedule.totals.kept + schedule.totals.sent + plan.report.bytes_received[line.rank]
+        total = (
+            schedule.totals.kept
+            + schedule.totals.sent
+            + plan.report.bytes_received[coordinator.rank]
+        )
         with track(progress, total) as advance:
-            mover.run(line, nearby, advance)
+            mover.run(coordinator, mapped, advance)
 
-    mover, tickets = line.poll("allocating staging memory", allocate)
-    nearby = outboxes.connect(line, plan.digest, tickets, schedule.neighbours)
-    line.vote("moving tensors", move)
+    mover, tickets = coordinator.poll("allocating staging memory", allocate)
+    if not call.accelerator:
+        messages = (message for each in schedule.rounds for message in (each.send, each.receive))
+        coordinator.connect(plan.digest, (message.peer for message in messages if message))
+    mapped = outboxes.connect(coordinator, plan.digest, tickets, schedule.neighbours)
+    coordinator.vote("moving tensors", move)
     return plan.report
 
 

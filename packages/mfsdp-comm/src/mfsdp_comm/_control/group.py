@@ -1,6 +1,7 @@
 """The control group of each process group."""
 
 import atexit
+import contextlib
 import os
 import threading
 from collections.abc import Collection
@@ -76,6 +77,12 @@ class ControlGroup:
         if isinstance(result := outcome.pop(), Exception):
             raise could_not_connect(result) from result
         return result
+
+    def first_failure(self, channel: Channel, reason: str) -> str:
+        if self._store is not None:
+            with contextlib.suppress(RuntimeError):  # The store may have died with its rank.
+                return self._store.compare_set(f"failure/{channel.number}", "", reason).decode()
+        return reason
 
     def wait_until_connected(self) -> None:
         if self._monitor is None or self._monitor.links is not None:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from .._coordinator import Coordinator, coordinator_of
 from .._errors import LayoutError, by_rank
-from .._line import Line, line_of
 from .._progress import Progress
 from .._report import Report
 from .._transfer import DEFAULT_STAGING_BYTES, transfer
@@ -25,8 +25,8 @@ def reshard(
     fused optimizer state and learning rates go along. If any rank fails, all raise and the model
     is as it was. The other arguments are those of `transfer`.
     """
-    line = line_of(_group_of(model))
-    changes, facts = _agree(line, model, plan)
+    coordinator = coordinator_of(_group_of(model))
+    changes, facts = _agree(coordinator, model, plan)
 
     def build() -> tuple[list[Any], Sides]:
         modules, sides = [], Sides()
@@ -42,16 +42,17 @@ def reshard(
         for each in sides.merges:
             each.apply()
 
-    modules, sides = line.vote("building the new TorchRec modules", build)
-    report = transfer(
-        sides.source,
-        sides.destination,
-        group=line.group,
-        staging_bytes=staging_bytes,
-        progress=progress,
-    )
-    line.outboxes.close()
-    line.vote("merging optimizer state", merge)
+    with coordinator.abort_on_interrupt():
+        modules, sides = coordinator.vote("building the new TorchRec modules", build)
+        report = transfer(
+            sides.source,
+            sides.destination,
+            group=coordinator.group,
+            staging_bytes=staging_bytes,
+            progress=progress,
+        )
+        coordinator.release()
+        coordinator.vote("merging optimizer state", merge)
     for change, new in zip(changes, modules, strict=True):
         compat.become(change.module, new)
     # A new dictionary, because the old one is the user's: it may be how they mean to go back.
@@ -66,13 +67,13 @@ def _group_of(model: Any) -> Any:
         return None  # Not a TorchRec model, which `read_changes` tells every rank.
 
 
-def _agree(line: Line, model: Any, plan: Any) -> tuple[list[Change], list[Facts]]:
+def _agree(coordinator: Coordinator, model: Any, plan: Any) -> tuple[list[Change], list[Facts]]:
     def read() -> tuple[list[Change], Any]:
         changes = read_changes(model, plan)
         return changes, [outline(changes), [facts_of(change.module) for change in changes]]
 
-    changes, answers = line.poll("reading the TorchRec plan", read)
-    outlines = dict(zip(line.global_ranks, (each for each, _ in answers), strict=True))
+    changes, answers = coordinator.poll("reading the TorchRec plan", read)
+    outlines = dict(zip(coordinator.global_ranks, (each for each, _ in answers), strict=True))
     for table in sorted(set().union(*outlines.values())):
         views = {rank: each.get(table, "unchanged") for rank, each in outlines.items()}
         if len(set(views.values())) > 1:
