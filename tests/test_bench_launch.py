@@ -44,7 +44,8 @@ def test_muon_under_torchrun():
 
 
 def test_growth_under_torchrun():
-    done = run_under_torchrun(f"mfsdp-fsdp2 bench-growth {SMALL} --repeats 1 --ranks 4")
+    options = f"{SMALL} --repeats 1 --ranks 4 --real-ranks 2"
+    done = run_under_torchrun(f"mfsdp-fsdp2 bench-growth {options}")
 
     report = json.loads(output_of(done))
     assert (report["ranks"], report["training_ranks"]) == (4, 2)

@@ -182,6 +182,23 @@ def test_training_across_hosts_chooses_gloo_and_refuses_shm(hosts):
         assert output.startswith("torch\n") and "cannot map each other's memory" in output
 
 
+@pytest.mark.parametrize("known", ["store's address", "store's address elsewhere", "file", "nccl"])
+def test_a_job_without_gloo_needs_no_setting_for_it(hosts, tmp_path, known):
+    """Neither host's name resolves, so gloo by itself would listen on loopback."""
+    by_file = {"INIT_METHOD": f"file://{tmp_path}/store"}
+    environments = {
+        "store's address": ({}, {}),
+        "store's address elsewhere": ({"MASTER_ADDR": "127.0.0.1"}, {}),
+        "file": (by_file, by_file),
+        "nccl": ({"NCCL_SOCKET_IFNAME": "^docker,lo"}, {"NCCL_SOCKET_IFNAME": "=eth0"}),
+    }
+
+    assert hosts.run("train_without_gloo", environments=environments[known]) == (
+        [0] * 4,
+        ["torch"] * 4,
+    )
+
+
 def test_hsdp_with_shm_inside_hosts_and_gloo_between(hosts):
     assert hosts.run("train_hsdp") == ([0] * 4, ["shm True (0, 2)", "shm True (1, 3)"] * 2)
 

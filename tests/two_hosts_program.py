@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from datetime import timedelta
 
 import torch
 import torch._dynamo  # Optimizers import it on first use.
@@ -16,6 +17,7 @@ from fsdp_harness import Net, Twins, mesh_2d
 from mfsdp_comm import CommunicationError, TorchBackend, open_backend, shared_backend
 from mfsdp_comm._cli import main
 from mfsdp_fsdp2 import attach, summary
+from mfsdp_reshard import transfer
 from torch.distributed import fsdp
 
 RANKS_PER_HOST = 2
@@ -54,6 +56,27 @@ def train_hsdp_under_stock_fsdp2():
 
     dist.init_process_group("gloo")
     Twins(small_net, shard).train(2)
+
+
+def train_without_gloo():
+    """NCCL finds its own way between hosts. Here a transport that is told the cable plays it."""
+
+    def connect(store, rank, size, timeout):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="eth0")]
+        options._timeout = timeout
+        return dist.ProcessGroupGloo(store, rank, size, options)
+
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    dist.Backend.register_backend("cable", connect, devices=["cpu"])
+    ranks = {"rank": int(os.environ["RANK"]), "world_size": 2 * RANKS_PER_HOST}
+    address = os.environ.get("INIT_METHOD", "env://")
+    dist.init_process_group("cable", address, timedelta(seconds=30), **ranks)
+    model = Twins(small_net).train(2).model
+    whole = {name: torch.empty(each.shape) for name, each in model.named_parameters()}
+    transfer(dict(model.named_parameters()), whole)
+    assert all(torch.equal(whole[name], p.full_tensor()) for name, p in model.named_parameters())
+    print(summary(model).backend)
 
 
 def run_rank(host, local_rank, request, output):

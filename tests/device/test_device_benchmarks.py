@@ -131,7 +131,7 @@ def test_muon():
 
 
 def test_growth():
-    text = table_of("mfsdp-fsdp2 bench-growth --layers 1 --repeats 1 --ranks 4")
+    text = table_of("mfsdp-fsdp2 bench-growth --layers 1 --repeats 1 --ranks 4 --real-ranks 2")
 
     assert "under mfsdp, on 2 ranks" in text and "under fsdp2, on 2 ranks" in text
 
@@ -139,7 +139,7 @@ def test_growth():
 def test_growth_of_llama_8b_under_torchrun_holds_one_model_at_a_time():
     line = "mfsdp-fsdp2 bench-growth --workload llama-8b --layers 1 --repeats 1 --ranks 4"
 
-    report = report_of(run_under_torchrun, line, **DRY)
+    report = report_of(run_under_torchrun, f"{line} --real-ranks 2", **DRY)
 
     for key in ("depths", "fsdp2_depths"):
         shallow, deep = (each["device_memory"]["idle_allocated_mib"] for each in report[key])

@@ -190,7 +190,7 @@ def test_losses_that_are_not_finite_never_agree(loss):
 
 
 def test_growth_compares_two_depths_and_shards_a_405b_model_with_both_engines():
-    arguments = ["bench-growth", "--layers=1", "--repeats=1", "--json"]
+    arguments = ["bench-growth", "--layers=1", "--repeats=1", "--real-ranks=2", "--json"]
 
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
 
@@ -200,6 +200,8 @@ def test_growth_compares_two_depths_and_shards_a_405b_model_with_both_engines():
     shardings = {each["engine"]: each for each in report["shardings"]}
     assert shardings["fsdp2"]["parameters"] == shardings["mfsdp"]["parameters"] == 405_853_388_800
     assert shardings["mfsdp"]["peak_mib"] < 1024
+    [counted] = report["coordination"]
+    assert counted["ranks"] == 2 and counted["writes_per_step"] > 0 < counted["descriptors"]
 
 
 def test_growth_tables_give_the_deep_model_over_the_shallow_one():

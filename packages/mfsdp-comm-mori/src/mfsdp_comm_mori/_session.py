@@ -4,13 +4,13 @@ MORI ignores a second start, and its compiled kernels keep the first one's state
 is ever finalized. Every backend on the same ranks shares it.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from mfsdp_comm import Backend, CommunicationError
+from mfsdp_comm.control import Control
 
 from mfsdp_comm_mori import _machine, _settings
 from mfsdp_comm_mori import _torch_compat as compat
@@ -111,9 +111,9 @@ def _together(backend: Backend, step: str, action: Callable[[], T]) -> T:
     except Exception as error:
         text = str(error) if isinstance(error, CommunicationError) else repr(error)
         problem, cause = f"on {_machine.host_name()}: {text}", error
-    answers = map(json.loads, backend.exchange(json.dumps(problem).encode(), tag=step))
-    pairs = zip(backend.global_ranks, answers, strict=True)
-    if problems := [f"\n  rank {rank} {text}" for rank, text in pairs if text is not None]:
+    answers = Control(backend).gather(problem, step)
+    failed = sorted((rank, text) for text, ranks in answers if text is not None for rank in ranks)
+    if problems := [f"\n  rank {rank} {text}" for rank, text in failed]:
         shown = "".join(problems[:_PROBLEMS_SHOWN])
         message = f"MORI could not start on {len(problems)} of {backend.world_size} ranks:{shown}"
         raise CommunicationError(message) from cause

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from mfsdp_comm import Backend, CommunicationError, TorchBackend
+from mfsdp_comm.control import Control
 
 from mfsdp_comm_nccl import _native
 from mfsdp_comm_nccl import _torch_compat as compat
@@ -118,7 +119,7 @@ class NcclBackend(SymmetricBackend):
         return self._on_all_ranks(one_node if answer is None else answer, "support for windows")
 
     def _on_all_ranks(self, holds: bool, tag: str) -> bool:
-        return all(self.exchange(b"1" if holds else b"", tag=tag))
+        return not Control(self).union(not holds, tag)
 
     def _allocator(self) -> Any | None:
         return self._pool_allocator

@@ -230,7 +230,7 @@ class Backend(ABC):
     def abort(self, reason: str) -> None:
         """Break the backend, so that peers waiting for this rank raise with `reason`.
 
-        Never blocks or raises. The first reason stands.
+        Never waits for a peer, and never raises. The first reason stands.
         """
         self._leave(f"The {self.name} backend is broken by an earlier error: {reason}", str(reason))
 

@@ -14,6 +14,7 @@ from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
+from mfsdp_comm._control.channel import Channel
 from mfsdp_comm._control.group import ControlGroup, control_group
 from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
 from mfsdp_comm._journal import Journal, first_difference
@@ -52,24 +53,23 @@ class TorchBackend(Backend):
     def _open(self) -> None:
         control = control_group(self.group)
         self._channel = control.new_channel()
+        self._marks = _issue_marks.setdefault(control, Counter())
+        self._device_type = self.device.type
+        # On the common channel, so that no peer waits on ours before this rank can abort it.
+        self._check_group_is_in_step(control.common_channel())
         if self._transport is None:
             raise SelectionError(
                 f"the process group ({dist.get_backend_config(self.group)}) cannot carry "
                 f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
             )
-        self._marks = _issue_marks.setdefault(control, Counter())
-        self._device_type = self.device.type
-        self._check_group_is_in_step()
 
-    def _check_group_is_in_step(self) -> None:
+    def _check_group_is_in_step(self, channel: Channel) -> None:
         """A collective that only some ranks issued before a fault would pair with our first."""
         header = b"counting earlier collectives"
-        marks = set(self._channel.exchange(b"%d" % self._marks[self._device_type], header))
+        marks = set(channel.exchange(b"%d" % self._marks[self._device_type], header))
         if len(marks) > 1 or int(marks.pop()) % 2:
             # Torch's count is exact, but may also differ because of the job's own sends.
-            issued = self._channel.exchange(
-                b"%d" % collectives_issued(self.group, self.device), header
-            )
+            issued = channel.exchange(b"%d" % collectives_issued(self.group, self.device), header)
             if len(set(issued)) > 1:
                 counts = [f"{int(count)} operations" for count in issued]
                 raise CommunicationError(
@@ -183,7 +183,7 @@ class TorchBackend(Backend):
                 if work.is_completed():
                     work.wait()  # Raises the work's own error, unless it finished just now.
                     return
-            self._channel.raise_if_aborted(header)
+            self._channel.raise_if_lost_or_aborted(header)
 
     def _poll(self, done: Callable[[], bool], header: bytes) -> None:
         """Block until `done()`, for vendor work that no watchdog covers. Raises on a fault."""

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.control import Control
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ._engine.faults import raise_together
 from ._engine.unit import units_in
 from ._tensor import ShardedDTensor, shard_like
 
@@ -107,7 +107,7 @@ def _together(model: nn.Module, occasion: str) -> Iterator[None]:
         error = caught
     except SafetensorError as caught:
         error = ValueError(f"{occasion} failed: {caught}")
-    raise_together(units_in(model)[0].mesh, error, occasion)
+    Control(*units_in(model)[0].mesh.axes).raise_together(error, occasion)
 
 
 def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:

@@ -59,12 +59,12 @@ class ShmBackend(Backend):
         segment, processes = self._connect()
         self._control = ControlBlock(segment, self.rank, self.world_size)
         self._faults = Faults(self._control, self.group, processes)
-        self._queue = Queue(self, self._control, self._faults)
         self._segments = SegmentTable()
         self._allocations = 0
         # By header and addresses. Emptied whenever a segment comes or goes, since an address then
         # changes its meaning.
         self._plans: dict[tuple[bytes, int, int], Plan] = {}
+        self._queue = Queue(self, self._control, self._faults)  # Last: `_close` looks for it.
 
     def _connect(self) -> tuple[Segment, list[Process]]:
         """Map the control block. Whatever error it meets, each rank joins both exchanges."""

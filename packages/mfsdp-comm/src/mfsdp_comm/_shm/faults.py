@@ -114,7 +114,7 @@ class Faults:
     # STUCK holds the number of the collective that a rank sits in: positive on the backend's
     # group, negative on the world.
 
-    def publish_whereabouts(self) -> None:
+    def publish_torch_collective(self) -> None:
         frame = sys._current_frames().get(self.thread)
         group = None if frame is None else blocking_group(frame)
         number = 0
@@ -137,5 +137,5 @@ def _watch(reference: "weakref.ref[Faults]", stopped: threading.Event) -> None:
         faults = reference()
         if faults is None:
             return
-        faults.publish_whereabouts()
+        faults.publish_torch_collective()
         del faults

@@ -22,6 +22,7 @@ from tqdm import tqdm
 
 import mfsdp_fsdp2
 
+from .coordination import format_coordination, measure_coordination
 from .engines import MFSDP, STOCK
 from .llama import outline_llama, shard_llama
 from .rank import Job, Rank, Step, combine, join_fake_group
@@ -158,14 +159,28 @@ def format_shardings(shardings: list[Sharding], ranks: int) -> str:
     help="The shallow model's depth.",
 )
 @click.option("--ranks", type=click.IntRange(min=1), default=1024, help="Fake ranks to shard for.")
+@click.option(
+    "--real-ranks",
+    type=click.IntRange(min=2),
+    multiple=True,
+    default=(8, 32),
+    help="CPU ranks to count writes and descriptors on. May be repeated.",
+)
 @click.option("--repeats", type=click.IntRange(min=1), default=5, help="Set-ups at each depth.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def bench_growth(
-    name: str, device_type: str, layers: int | None, ranks: int, repeats: int, as_json: bool
+    name: str,
+    device_type: str,
+    layers: int | None,
+    ranks: int,
+    real_ranks: tuple[int, ...],
+    repeats: int,
+    as_json: bool,
 ) -> None:
     """Time a model beside a much deeper one, then shard a 405B model for a fake cluster.
 
-    The two train on torchrun's ranks, or else on each GPU of this host or on two CPU ranks.
+    The two train on torchrun's ranks, or else on each GPU of this host or on two CPU ranks. Last,
+    it counts what coordination costs a rank in small and large worlds of real processes.
     """
     cluster = Cluster(device_type, None)
     usual_layers, deeper = DEPTHS[name]
@@ -185,6 +200,7 @@ def bench_growth(
     if not cluster.is_first:
         return
     shardings = [measure_sharding(engine, ranks, device_type) for engine in SHARDERS]
+    coordination = [measure_coordination(size) for size in real_ranks]
     if as_json:
         report = setting(cluster) | {
             "ranks": ranks,
@@ -193,6 +209,7 @@ def bench_growth(
             "depths": [*map(asdict, depths[MFSDP.name])],
             "fsdp2_depths": [*map(asdict, depths[STOCK.name])],
             "shardings": [*map(asdict, shardings)],
+            "coordination": [asdict(each) for each in coordination if each],
         }
         click.echo(json.dumps(report))
     else:
@@ -201,4 +218,4 @@ def bench_growth(
             for engine, theirs in depths.items()
         ]
         parts = [describe_machine(cluster), *tables, format_shardings(shardings, ranks)]
-        click.echo("\n\n".join(parts))
+        click.echo("\n\n".join([*parts, format_coordination(coordination)]))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.control import Control
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _compat as compat
@@ -105,19 +105,17 @@ def _ask_ranks(
     shardings: Sequence[Sharding], group: dist.ProcessGroup
 ) -> tuple[list[tuple[int, ...]], list[list[Box]]]:
     """Tensor-parallel ranks plan their own layouts, so no rank can work out another's rows."""
-    shapes = [tuple(each.shape) for each in shardings]
-    coordinate = tuple(shardings[0].mesh.get_coordinate() or ())
-    answers: list[Any] = [None] * group.size()
-    dist.all_gather_object(answers, (shapes, coordinate, [each.box for each in shardings]), group)
-    all_shapes, coordinates, boxes = zip(*answers, strict=True)
-    for rank, theirs in zip(dist.get_process_group_ranks(group), all_shapes, strict=True):
-        for expected, found in itertools.zip_longest(all_shapes[0], theirs):
-            if found != expected:
-                raise ValueError(
-                    f"Ranks disagree on Muon's matrices: where the first has {expected}, rank "
-                    f"{rank} has {found}. Give it the same parameters in the same order."
-                )
-    return list(coordinates), list(boxes)
+    control, tag = Control.of(group), "setting up Muon"
+    shapes = [(f"Muon's matrix {at}", str(tuple(each.shape))) for at, each in enumerate(shardings)]
+    control.agree(shapes, tag, "Give Muon the same parameters in the same order.")
+    bounds = [[(side.start, side.stop) for side in each.box] for each in shardings]
+    answers = control.gather([shardings[0].mesh.get_coordinate() or (), bounds], tag)
+    by_rank = {rank: answer for answer, ranks in answers for rank in ranks}
+    in_order = [by_rank[rank] for rank in dist.get_process_group_ranks(group)]
+    return (
+        [tuple(coordinate) for coordinate, _ in in_order],
+        [[tuple(itertools.starmap(range, box)) for box in boxes] for _, boxes in in_order],
+    )
 
 
 def _replicas(

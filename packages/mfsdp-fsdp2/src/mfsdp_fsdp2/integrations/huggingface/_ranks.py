@@ -4,27 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any
 
-import torch.distributed as dist
-
-_T = TypeVar("_T")
+from mfsdp_comm.control import Control
 
 
-def from_each_rank(value: _T) -> list[_T]:
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def first_ranks_value(value: Any, occasion: str) -> Any:
+    """It travels as JSON."""
+    return Control.of().gather(value, occasion)[0][0]
 
 
 @contextlib.contextmanager
 def together(occasion: str) -> Iterator[None]:
     """If the block fails on any rank, it fails on all. No rank leaves before the last is done."""
+    # Not `occasion`, which may name a folder that each node spells differently.
+    tag = "a step of a Hugging Face helper"
     try:
         yield
     except Exception as error:
-        from_each_rank(f"{type(error).__name__}: {error}")
+        Control.of().gather(f"{type(error).__name__}: {error}", tag)
         raise
-    for rank, failure in enumerate(from_each_rank("")):
+    for failure, ranks in Control.of().gather("", tag):
         if failure:
-            raise RuntimeError(f"{occasion} failed on rank {rank}. {failure}")
+            raise RuntimeError(f"{occasion} failed on rank {ranks[0]}. {failure}")

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from mfsdp_comm import Backend
+from mfsdp_comm.control import Control
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
@@ -22,7 +23,7 @@ from ..._fully_shard import fully_shard
 from ..._module import plain_class, register_fsdp_forward_method
 from ..._tensor import broadcast_first
 from .._adapting import refuse
-from ._ranks import from_each_rank, together
+from ._ranks import first_ranks_value, together
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def shard_model(
     mesh = mesh or default_mesh()
     with together("shard_model"):
         _check(model, engine, mesh)
-    on_meta = from_each_rank(any(each.is_meta for each in model.parameters()))[0]
+    on_meta = first_ranks_value(any(each.is_meta for each in model.parameters()), "shard_model")
     if on_meta and engine == "torch":
         raise ValueError(
             'With engine="torch" the first rank needs a model with weights, but its model is on '
@@ -201,7 +202,8 @@ def _forget_initialization(model: nn.Module) -> None:
 
 def _share_computed_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
     sites = _computed_buffers(model)
-    on_meta = from_each_rank([getattr(module, key).is_meta for module, key in sites])[0]
+    own = [getattr(module, key).is_meta for module, key in sites]
+    on_meta = first_ranks_value(own, "sharing computed buffers")
     for (module, key), is_unset in zip(sites, on_meta, strict=True):
         if not is_unset:
             setattr(module, key, _from_first_rank(getattr(module, key), mesh))
@@ -218,9 +220,9 @@ def _from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def _shard_with_torch(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     """Stock FSDP2 keeps each rank's own values, so they are made equal first, a block at a time."""
-    described = [(name, each.shape, each.dtype) for name, each in model.state_dict().items()]
-    if any(theirs != described for theirs in from_each_rank(described)):
-        raise ValueError("Ranks built different models. Build the same one on every rank.")
+    facts = [(name, f"{each.dtype}{list(each.shape)}") for name, each in model.state_dict().items()]
+    cure = "Ranks built different models. Build the same one on every rank."
+    Control.of().agree(facts, "shard_model", cure)
     for module in model.modules():
         for key, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, key, _from_first_rank(buffer, mesh))
