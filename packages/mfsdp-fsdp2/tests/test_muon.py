@@ -361,3 +361,13 @@ def test_the_benchmark_compares_engines_that_train_alike():
     for each in ours:
         assert each["speedup_over_fsdp2"] == stock["step_ms"] / each["step_ms"]
         assert each["losses"][1] < each["losses"][0] - 0.05
+
+
+@on_ranks(4)
+def test_ranks_that_list_matrices_in_another_order_are_named():
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Linear(8, 6, bias=False))
+    fully_shard(model, mesh=mesh_2d())
+    model(torch.ones(2, 4)).sum().backward()
+    parameters = list(model.parameters())[:: -1 if dist.get_rank() == 3 else 1]
+    with pytest.raises(ValueError, match=r"Muon's matrix 0: .* rank 3 has \(6, 8\)"):
+        Muon(parameters).step()

@@ -13,6 +13,7 @@ from mfsdp_comm.testing import RankDied, RankPool, ranks
 from mfsdp_reshard import (
     LayoutError,
     ReshardError,
+    _coordinator,
     _copier,
     _mover,
     _transfer,
@@ -210,6 +211,32 @@ def test_an_interrupt_on_one_rank_releases_the_others(stage):
     messages = ranks(3).run(fail, stage, 1, KeyboardInterrupt())
 
     assert ["rank 1: KeyboardInterrupt" in message for message in messages] == [True, False, True]
+
+
+def connect_as_in_a_large_group():
+    def descriptors():
+        return len(os.listdir("/proc/self/fd"))
+
+    _coordinator._ALWAYS_CONNECTED = 0
+    rank, before = dist.get_rank(), None
+    os.environ["MFSDP_NODE"] = str(rank)
+    transfer({}, {})
+    for reader in (1, 2, 1, 2, 1):  # Each plan leaves one rank out. Repeats keep their connections.
+        before = before or descriptors()
+        destination = {"w": torch.zeros_like(FULL)} if rank == reader else {}
+        transfer({"w": FULL} if rank == 0 else {}, destination)
+        assert all(torch.equal(each, FULL) for each in destination.values())
+    kept = descriptors() - before
+    messages = [fail(stage, 2, MemoryError("injected"), "abc") for stage in ("post", "wait")]
+    assert all("rank 2: MemoryError: injected" in message for message in messages)
+    return kept
+
+
+def test_large_groups_connect_only_the_ranks_that_talk():
+    with RankPool(3) as pool:
+        sender, first, second = pool.run(connect_as_in_a_large_group)
+
+    assert sender - 1 == first == second
 
 
 def fail_in_progress():

@@ -54,28 +54,32 @@ def shared_backend(
     return _in_step(_complete(name, group, device), _open_shared)
 
 
-def _in_step(request: _Request, open_it: Callable[[_Request], Backend]) -> Backend:
-    """After an interrupt, release the peers that wait for this rank's next vote."""
+def _in_step(request: _Request, open_it: Callable[[_Request, list[Backend]], Backend]) -> Backend:
+    """After an interrupt, release the peers, which may wait for a vote or in the new backend."""
     control = control_group(request.group)
+    made: list[Backend] = []
     try:
-        return open_it(request)
+        return open_it(request, made)
     except BaseException as error:
         if not isinstance(error, Exception):
             control.abort(_errors.describe(error))
+            for backend in made:
+                backend._fail(error)
+                backend.close()
         raise
 
 
-def _open_new(request: _Request) -> Backend:
+def _open_new(request: _Request, made: list[Backend]) -> Backend:
     _agree(request, already_open=False)
-    return _open(request)
+    return _open(request, made)
 
 
-def _open_shared(request: _Request) -> Backend:
+def _open_shared(request: _Request, made: list[Backend]) -> Backend:
     _check_shared(request.group)
     if not _agree(request, already_open=request in _shared):
         if request in _shared:
             _shared.pop(request).close()
-        _shared[request] = _open(request)
+        _shared[request] = _open(request, made)
     return _shared[request]
 
 
@@ -162,17 +166,17 @@ def _agree(request: _Request, *, already_open: bool) -> bool:
     return all(is_open for _, is_open in answers)
 
 
-def _open(request: _Request) -> Backend:
+def _open(request: _Request, made: list[Backend]) -> Backend:
     if request.wanted != "auto":
-        return _open_exactly(request)
+        return _open_exactly(request, made)
     if request.device.type == "cpu" and not is_fake(request.group):
         # Only trying shows whether ranks can map each other's memory. All get the same verdict.
         with contextlib.suppress(SelectionError):
-            return _open_exactly(request._replace(wanted="shm"))
-    return _open_exactly(request._replace(wanted="torch"))
+            return _open_exactly(request._replace(wanted="shm"), made)
+    return _open_exactly(request._replace(wanted="torch"), made)
 
 
-def _open_exactly(request: _Request) -> Backend:
+def _open_exactly(request: _Request, made: list[Backend]) -> Backend:
     # Taken once: if it fails inside `_open`, the last vote must fail too, not wait on the next.
     channel = control_group(request.group).common_channel()
     # Local steps are voted on first: a rank that fails them would be missing from `_open`.
@@ -182,13 +186,14 @@ def _open_exactly(request: _Request) -> Backend:
         _vote(request, channel, error)
         raise
     _vote(request, channel, None)
+    made.append(backend)
     try:
         try:
             backend._open()
         except Exception as error:
             _vote(request, channel, backend._fail(error))
         _vote(request, channel, None)
-    except BaseException:
+    except Exception:
         backend.close()
         raise
     return backend

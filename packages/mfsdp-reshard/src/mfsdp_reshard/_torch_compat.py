@@ -13,6 +13,7 @@ require_names(
     "mfsdp-reshard",
     """
     torch._C._construct_storage_from_data_pointer
+    torch._C._distributed_c10d.HashStore
     torch._C._dynamo.guards.TensorGuards
     torch._foreach_copy_
     torch.distributed.ProcessGroup._get_backend
@@ -29,6 +30,7 @@ require_names(
     """,
 )
 
+from torch._C._distributed_c10d import HashStore
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
@@ -116,7 +118,7 @@ def abort(group: dist.ProcessGroup, device: torch.device) -> None:
 
 def wrap_gloo(group: dist.ProcessGroup, backend: Any) -> dist.ProcessGroup:
     """A process group around a gloo `backend` for the same ranks, which torch's registry lacks."""
-    private = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+    private = dist.ProcessGroup(HashStore(), group.rank(), group.size())
     gloo = dist.ProcessGroup.BackendType.GLOO
     private._set_default_backend(gloo)
     private._register_backend(torch.device("cpu"), gloo, backend)
