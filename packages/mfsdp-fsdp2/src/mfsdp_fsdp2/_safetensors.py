@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from . import _compat as compat
 from ._engine.unit import units_in
 from ._tensor import ShardedDTensor, shard_like
 
@@ -186,9 +187,9 @@ def _read_into(tensor: torch.Tensor, file: Any, name: str) -> None:
         tensor.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
     elif not tensor.ndim:
         tensor.copy_(shard_like(file.get_tensor(name).to(tensor.device), tensor._sharding))
-    elif tensor._local_tensor.numel():
+    elif compat.local_tensor(tensor).numel():
         box = tuple(slice(indices.start, indices.stop) for indices in tensor._sharding.box)
-        tensor._local_tensor.copy_(file.get_slice(name)[box])
+        compat.local_tensor(tensor).copy_(file.get_slice(name)[box])
 
 
 def _nbytes(tensor: torch.Tensor) -> int:
