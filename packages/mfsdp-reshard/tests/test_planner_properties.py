@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mfsdp_reshard import LayoutError
 from mfsdp_reshard._planner.boxes import volume, whole
 from mfsdp_reshard._planner.job import join
-from mfsdp_reshard._planner.manifest import Form, Manifest, Request, decode
+from mfsdp_reshard._planner.manifest import Manifest, Request, TensorMetadata, decode
 from mfsdp_reshard._planner.schedule import schedule_for
 from mfsdp_reshard._planner.traffic import least_across_nodes, traffic
 from mfsdp_reshard._tool.layouts import Layout
@@ -44,7 +44,7 @@ def sides(draw, shape, size, complete):
             crowd = st.one_of(st.sets(st.sampled_from(team), min_size=least), st.just(team))
             for rank in draw(crowd):
                 boxes[rank].append(tile)
-    return [Form(shape, "float32", tuple(each)) for each in boxes]
+    return [TensorMetadata(shape, "float32", tuple(each)) for each in boxes]
 
 
 @st.composite
@@ -71,8 +71,8 @@ def jobs(draw, complete=True):
 def masks(manifest):
     result = {}
     for name, index in zip(manifest.names, manifest.index, strict=True):
-        result[name] = np.zeros(manifest.forms[index].shape, bool)
-        for box in manifest.forms[index].boxes:
+        result[name] = np.zeros(manifest.metas[index].shape, bool)
+        for box in manifest.metas[index].boxes:
             result[name][at(box)] = True
     return result
 

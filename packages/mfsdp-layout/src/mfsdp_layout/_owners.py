@@ -46,35 +46,35 @@ def assign_owners(
 
 
 def plan_owner_lane(
-    owned: dict[int, list[Item]], riders: Sequence[Item], world_size: int
+    owned: dict[int, list[Item]], fillers: Sequence[Item], world_size: int
 ) -> tuple[Lane, dict[int, int]]:
-    """Lay out each rank's whole tensors in turn. `riders` may be cut, and top up small shards."""
-    level = _water_level(owned, riders, world_size)
-    waiting = deque(riders)
+    """Lay out each rank's whole tensors in turn. `fillers` may be cut, and top up small shards."""
+    level = _water_level(owned, fillers, world_size)
+    waiting = deque(fillers)
     offsets: dict[int, int] = {}
     boundaries, cursor = [0], 0
-    rider = None  # The last tensor placed, if a boundary may cut it.
+    filler = None  # The last tensor placed, if a boundary may cut it.
     for rank in range(world_size):
         start = boundaries[-1]
         for item in owned.get(rank, ()):
-            # A rider is contiguous, so all that is left of it comes before these.
-            offsets[item.number], cursor, rider = cursor, round_up(cursor + item.numel), None
+            # A filler is contiguous, so all that is left of it comes before these.
+            offsets[item.number], cursor, filler = cursor, round_up(cursor + item.numel), None
         is_last = rank == world_size - 1
         while waiting and (is_last or cursor < start + level):
-            rider = waiting.popleft()
-            offsets[rider.number], cursor = cursor, round_up(cursor + rider.numel)
+            filler = waiting.popleft()
+            offsets[filler.number], cursor = cursor, round_up(cursor + filler.numel)
         stop = cursor
-        if rider is not None and not is_last and cursor > start + level:
-            offset, step = offsets[rider.number], math.lcm(rider.step, ALIGNMENT)
+        if filler is not None and not is_last and cursor > start + level:
+            offset, step = offsets[filler.number], math.lcm(filler.step, ALIGNMENT)
             stop = min(cursor, offset + round_up(start + level - offset, step))
         boundaries.append(stop)
     return lane_from_boundaries(boundaries), offsets
 
 
-def _water_level(owned: dict[int, list[Item]], riders: Sequence[Item], world_size: int) -> int:
-    """The size that the smallest shards reach when the riders are poured over them."""
+def _water_level(owned: dict[int, list[Item]], fillers: Sequence[Item], world_size: int) -> int:
+    """The size that the smallest shards reach when the fillers are poured over them."""
     sizes = sorted((_aligned_numel(items) for items in owned.values()), reverse=True)
-    total, ranks = sum(sizes) + _aligned_numel(riders), world_size
+    total, ranks = sum(sizes) + _aligned_numel(fillers), world_size
     for size in sizes:
         if size * ranks > total:  # This shard stands above the level, and takes no more.
             total, ranks = total - size, ranks - 1

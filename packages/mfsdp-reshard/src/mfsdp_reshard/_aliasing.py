@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from ._errors import LayoutError
-from ._holdings import Holdings
+from ._local_tensors import LocalTensors
 
 
-def refuse_aliases(source: Holdings, destination: Holdings) -> bool:
+def refuse_aliases(source: LocalTensors, destination: LocalTensors) -> bool:
     """Allows a destination box to be the very same as its source box; returns whether one is."""
     written = list(_written(source, destination))
     for name, tensor in written:
@@ -50,13 +50,13 @@ def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
-def _written(source: Holdings, destination: Holdings) -> Iterator[tuple[str, torch.Tensor]]:
+def _written(source: LocalTensors, destination: LocalTensors) -> Iterator[tuple[str, torch.Tensor]]:
     positions = {name: position for position, name in enumerate(source.manifest.names)}
     for position, (name, tensors) in enumerate(destination.locals.items()):
         for number, tensor in enumerate(tensors):
             for held_number, held in enumerate(source.locals.get(name, ())):
                 if same_view(held, tensor):
-                    old, new = source.form(positions[name]), destination.form(position)
+                    old, new = source.meta(positions[name]), destination.meta(position)
                     if old and new and old.boxes[held_number] == new.boxes[number]:
                         break
             else:

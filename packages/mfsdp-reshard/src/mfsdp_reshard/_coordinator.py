@@ -20,8 +20,8 @@ from mfsdp_comm.control import GroupChannel
 
 from . import _torch_compat as compat
 from ._errors import LayoutError, ReshardError, by_rank
+from ._metadata_cache import MetadataCache
 from ._outboxes import Outboxes
-from ._recall import Recall
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Coordinator:
         self.global_ranks = dist.get_process_group_ranks(group)
         self.plans: dict[str, Any] = {}
         """The latest transfer plans by digest, oldest first."""
-        self.recall = Recall(self.global_ranks)
+        self.metadata_cache = MetadataCache(self.global_ranks)
         self.outboxes = Outboxes()
         self.cpu_group: dist.ProcessGroup | None = None
         """Carries CPU tensors, after `connect`."""

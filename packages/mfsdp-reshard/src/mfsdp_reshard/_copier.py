@@ -6,15 +6,17 @@ import torch
 
 from . import _torch_compat as compat
 from ._aliasing import same_view
-from ._holdings import Holdings
+from ._local_tensors import LocalTensors
 from ._planner.boxes import Box, extents, volume
-from ._planner.schedule import Keep, Message, Origin, Segment
+from ._planner.schedule import LocalBox, LocalCopy, Message, Segment
 
 
 class Copier:
     """`device` is where messages lie."""
 
-    def __init__(self, source: Holdings, destination: Holdings, device: torch.device) -> None:
+    def __init__(
+        self, source: LocalTensors, destination: LocalTensors, device: torch.device
+    ) -> None:
         self._source, self._destination, self.device = source, destination, device
 
     @property
@@ -47,7 +49,7 @@ class Copier:
             views = self._views(segment.origin, segment.box)
             compat.copy_each(views, _staged(segment, buffer).unbind())
 
-    def keep(self, keeps: list[Keep], advance: Callable[[int], None]) -> None:
+    def keep(self, keeps: list[LocalCopy], advance: Callable[[int], None]) -> None:
         for keep in keeps:
             new, old = self._views(keep.destination, keep.box), self._views(keep.source, keep.box)
             if self._destination.may_be_source:
@@ -57,10 +59,10 @@ class Copier:
                 compat.copy_each(new, old)
             advance(keep.nbytes)
 
-    def _views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
+    def _views(self, origin: LocalBox, box: Box) -> list[torch.Tensor]:
         return self._side(origin).views(origin, box)
 
-    def _side(self, origin: Origin) -> Holdings:
+    def _side(self, origin: LocalBox) -> LocalTensors:
         return self._source if origin.in_source else self._destination
 
 

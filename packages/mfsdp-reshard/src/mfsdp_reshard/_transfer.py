@@ -16,7 +16,7 @@ from . import _torch_compat as compat
 from ._coordinator import Coordinator, coordinator_of
 from ._copier import Copier
 from ._errors import LayoutError, by_rank, some
-from ._holdings import Holdings
+from ._local_tensors import LocalTensors
 from ._mover import Mover
 from ._planner.manifest import Manifest, Request
 from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, plan_rank
@@ -117,8 +117,8 @@ class _Plan:
 
 
 class _Call(NamedTuple):
-    source: Holdings
-    destination: Holdings
+    source: LocalTensors
+    destination: LocalTensors
     written: list[torch.Tensor]
     accelerator: str | None
     """The device type for messages, unless they go through the CPU."""
@@ -157,7 +157,7 @@ def _inspect(
     coordinator: Coordinator, source: Tensors, destination: Tensors, progress: Progress
 ) -> _Call:
     check_progress(progress)
-    old, new = coordinator.recall.inspect(source, destination)
+    old, new = coordinator.metadata_cache.inspect(source, destination)
     accelerator = None
     if native := compat.native_device_types(coordinator.group):
         accelerator = min(native & {each.type for each in old.devices | new.devices}, default=None)
@@ -234,7 +234,7 @@ def _device(accelerator: str | None) -> torch.device:
 def _require_as_planned(label: str, now: Manifest, planned: Manifest) -> None:
     if now != planned:
         old, new = (
-            {*zip(m.names, (m.forms[i] for i in m.index), strict=True)} for m in (planned, now)
+            {*zip(m.names, (m.metas[i] for i in m.index), strict=True)} for m in (planned, now)
         )
         changed = sorted({name for name, _ in old ^ new} or now.names)
         raise LayoutError(

@@ -1,21 +1,17 @@
 """`mfsdp-fsdp2 bench-growth`: how set-up and steps scale with depth, and with the world's size."""
 
 import json
-import multiprocessing
 import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import click
 import torch
-from mfsdp_comm._tools import options
-from mfsdp_comm._tools.bench.cluster import Cluster
-from mfsdp_comm._tools.bench.meters import DeviceMemory, highest, with_memory
+from mfsdp_comm.bench_support import Cluster, Raised, Returned, Workers, meters, options
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from tqdm import tqdm
@@ -55,7 +51,7 @@ class Depth:
     layers: int
     set_up_ms: float  # Building, sharding, initializing and the first step.
     step_ms: float
-    device_memory: DeviceMemory | None = None  # The fullest rank's, over the steps.
+    device_memory: meters.DeviceMemory | None = None  # The fullest rank's, over the steps.
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def measure_depths(repeats: int, teams: list[Team]) -> list[Depth]:
             team.job.workload.layers,
             set_up_ms=1000 * statistics.median(seconds),
             step_ms=1000 * statistics.median(step.seconds for step in history),
-            device_memory=highest(step.memory for step in history),
+            device_memory=meters.highest(step.memory for step in history),
         )
         for team, seconds, history in zip(teams, set_ups, steps, strict=True)
     ]
@@ -102,8 +98,15 @@ def measure_depths(repeats: int, teams: list[Team]) -> list[Depth]:
 
 def measure_sharding(engine: str, ranks: int, device_type: str) -> Sharding:
     """In a process that has done nothing else, so that its peak is this work's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(shard_as_first_rank, engine, ranks, device_type).result()
+    with Workers([engine], "spawn") as process:
+        (outcome,) = process.call(
+            partial(shard_as_first_rank, ranks=ranks, device_type=device_type)
+        )
+    if not isinstance(outcome, Returned):
+        cause = outcome.traceback if isinstance(outcome, Raised) else outcome
+        raise click.ClickException(f"Sharding with {engine} for {ranks} fake ranks failed: {cause}")
+    sharding: Sharding = outcome.value
+    return sharding
 
 
 def shard_as_first_rank(engine: str, ranks: int, device_type: str) -> Sharding:
@@ -124,7 +127,7 @@ def format_depths(title: str, depths: Sequence[Depth]) -> str:
     rows = [
         (line(each.layers, each.set_up_ms, each.step_ms), each.device_memory) for each in depths
     ]
-    table = with_memory(f"{'layers':<8}{'set-up ms':>12}{'step ms':>12}", rows)
+    table = meters.with_memory(f"{'layers':<8}{'set-up ms':>12}{'step ms':>12}", rows)
     growth = line("growth", deep.set_up_ms / shallow.set_up_ms, deep.step_ms / shallow.step_ms)
     return "\n".join([title, *table, growth])
 

@@ -16,7 +16,7 @@ class Cells:
     """Disjoint boxes, each with its member ranks, indexed for routing many pieces at once.
 
     `members` lists each cell's ranks in turn, node by node. The ranks of one cell on one node
-    are a *crew*.
+    are its *replicas* there.
     """
 
     def __init__(self, ranks_of: Mapping[Box, Sequence[int]], ndim: int, node_of: Ints) -> None:
@@ -34,17 +34,19 @@ class Cells:
         self.has = np.zeros((len(self), len(node_of)), np.bool_)
         self.has[cell, rank] = True
 
-        self.crew_size = np.zeros((len(self), int(node_of.max()) + 1), np.int64)
-        np.add.at(self.crew_size, (cell, node_of[rank]), 1)
-        self.crew_first = self.first[:, None] + np.cumsum(self.crew_size, 1) - self.crew_size
-        present = self.crew_size > 0
+        self.replica_count = np.zeros((len(self), int(node_of.max()) + 1), np.int64)
+        np.add.at(self.replica_count, (cell, node_of[rank]), 1)
+        self.first_replica = (
+            self.first[:, None] + np.cumsum(self.replica_count, 1) - self.replica_count
+        )
+        present = self.replica_count > 0
         self.node_count = present.sum(1)
         self.nodes = np.argsort(~present, axis=1, kind="stable")
         self.node_place = np.cumsum(present, 1) - 1
 
         # The members again, one from each node in turn, so that neighbours share no link.
-        seat = np.arange(len(rank)) - self.crew_first[cell, node_of[self.members]]
-        self.interleaved = self.members[np.lexsort((seat, cell))]
+        place = np.arange(len(rank)) - self.first_replica[cell, node_of[self.members]]
+        self.interleaved = self.members[np.lexsort((place, cell))]
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -52,9 +54,11 @@ class Cells:
     def of(self, rank: int) -> Ints:
         return np.flatnonzero(self.has[:, rank])
 
-    def crew_member(self, cell: Ints, node: Ints, seat: Ints) -> Ints:
-        """Seats wrap around. Where the crew is empty, the result is some rank."""
-        index = self.crew_first[cell, node] + seat % np.maximum(self.crew_size[cell, node], 1)
+    def replica(self, cell: Ints, node: Ints, place: Ints) -> Ints:
+        """`place` wraps around. Where the node has no replica, the result is some rank."""
+        index = self.first_replica[cell, node] + place % np.maximum(
+            self.replica_count[cell, node], 1
+        )
         ranks: Ints = self.members.take(index, mode="clip")
         return ranks
 

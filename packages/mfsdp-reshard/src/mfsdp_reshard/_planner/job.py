@@ -10,7 +10,7 @@ import torch
 from .._errors import LayoutError, by_rank, name_ranks, some
 from .boxes import Box, spell
 from .cells import Cells, Ints, overlaps
-from .manifest import Form, Manifest, Request
+from .manifest import Manifest, Request, TensorMetadata
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Side:
     shape: tuple[int, ...]
     dtype: torch.dtype
     cells: Cells
-    forms: Mapping[int, Form]
+    metas: Mapping[int, TensorMetadata]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,10 @@ def join(requests: Sequence[Request], global_ranks: Sequence[int]) -> Job:
     _require_agreement("staging_bytes", caps, "Pass the same value on every rank.")
     numbers: dict[str, int] = {}
     node_of = np.array([numbers.setdefault(each.node, len(numbers)) for each in requests], np.int64)
-    source = _Census("source", [each.source for each in requests], global_ranks, node_of)
-    target = _Census("destination", [each.destination for each in requests], global_ranks, node_of)
+    source = _Manifests("source", [each.source for each in requests], global_ranks, node_of)
+    target = _Manifests(
+        "destination", [each.destination for each in requests], global_ranks, node_of
+    )
     _require_same_names(source.names, target.names)
     target.require_owners()
 
@@ -65,8 +67,8 @@ def join(requests: Sequence[Request], global_ranks: Sequence[int]) -> Job:
     return Job(kinds, node_of, requests[0].staging_bytes)
 
 
-class _Census:
-    """The manifests of one side. Tensors with equal `keys` have equal forms on every rank."""
+class _Manifests:
+    """The manifests of one side. Tensors with equal `keys` have equal metadata on every rank."""
 
     def __init__(
         self, label: str, manifests: list[Manifest], global_ranks: Sequence[int], node_of: Ints
@@ -114,32 +116,32 @@ class _Census:
 
     def _build(self, position: int) -> Side:
         name = self.names[position]
-        forms = {
-            rank: form
+        metas = {
+            rank: meta
             for rank, manifest in self._manifests.items()
-            if (form := manifest.forms[manifest.index[position]])
+            if (meta := manifest.metas[manifest.index[position]])
         }
-        if not forms:
+        if not metas:
             raise LayoutError(f"{name!r} is None in every rank's {self._label}. Pass a tensor.")
-        ranks_of: dict[Form, list[int]] = {}
-        for rank, form in forms.items():
-            ranks_of.setdefault(form, []).append(rank)
+        ranks_of: dict[TensorMetadata, list[int]] = {}
+        for rank, meta in metas.items():
+            ranks_of.setdefault(meta, []).append(rank)
         if len({(f.shape, f.dtype, f.mesh, f.placements) for f in ranks_of}) > 1:
-            self._compare(name, {self._global_ranks[rank]: form for rank, form in forms.items()})
+            self._compare(name, {self._global_ranks[rank]: meta for rank, meta in metas.items()})
         holders: dict[Box, list[int]] = {}
-        for form, ranks in ranks_of.items():
-            for box in form.boxes:
+        for meta, ranks in ranks_of.items():
+            for box in meta.boxes:
                 holders.setdefault(box, []).extend(ranks)
         shape, dtype = next(iter(ranks_of))[:2]
-        return Side(shape, getattr(torch, dtype), Cells(holders, len(shape), self._node_of), forms)
+        return Side(shape, getattr(torch, dtype), Cells(holders, len(shape), self._node_of), metas)
 
-    def _compare(self, name: str, forms: dict[int, Form]) -> None:
+    def _compare(self, name: str, metas: dict[int, TensorMetadata]) -> None:
         what, cure = f"of {name!r} in the {self._label}", "Build it the same way on every rank."
-        _require_agreement(f"the shape {what}", {r: f.shape for r, f in forms.items()}, cure)
-        _require_agreement(f"the dtype {what}", {r: f.dtype for r, f in forms.items()}, cure)
+        _require_agreement(f"the shape {what}", {r: f.shape for r, f in metas.items()}, cure)
+        _require_agreement(f"the dtype {what}", {r: f.dtype for r, f in metas.items()}, cure)
         meshes: dict[str, dict[int, str]] = {}
-        for rank, form in forms.items():
-            meshes.setdefault(form.mesh, {})[rank] = form.placements
+        for rank, meta in metas.items():
+            meshes.setdefault(meta.mesh, {})[rank] = meta.placements
         for placements in meshes.values():
             _require_agreement(f"the placements {what}", placements, cure)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .boxes import Box
 
 
-class Form(NamedTuple):
+class TensorMetadata(NamedTuple):
     """One rank's view of one tensor. `boxes` are disjoint, and none is empty."""
 
     shape: tuple[int, ...]
@@ -21,20 +21,23 @@ class Form(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """`names[i]`, in sorted order, has `forms[index[i]]`: None if the rank passed no tensor."""
+    """`names[i]`, in sorted order, has `metas[index[i]]`: None if the rank passed no tensor."""
 
     names: tuple[str, ...]
     index: tuple[int, ...]  # type: ignore[assignment]
-    forms: tuple[Form | None, ...]
+    metas: tuple[TensorMetadata | None, ...]
     owners: tuple[int, ...] = ()
     """The ranks that these tensors are spread over, as far as they say."""
 
     @classmethod
     def of(
-        cls, names: Iterable[str], forms: Iterable[Form | None], owners: Iterable[int] = ()
+        cls,
+        names: Iterable[str],
+        metas: Iterable[TensorMetadata | None],
+        owners: Iterable[int] = (),
     ) -> "Manifest":
-        distinct: dict[Form | None, int] = {}
-        index = tuple([distinct.setdefault(form, len(distinct)) for form in forms])
+        distinct: dict[TensorMetadata | None, int] = {}
+        index = tuple([distinct.setdefault(meta, len(distinct)) for meta in metas])
         return cls(tuple(names), index, tuple(distinct), tuple(sorted(owners)))
 
 
@@ -57,8 +60,8 @@ def decode(payloads: Sequence[bytes]) -> list[Request]:
     nested = cache(lambda line: _frozen(json.loads(line)))
 
     def manifest(lines: list[bytes]) -> Manifest:
-        forms = tuple(form and Form(*form) for form in nested(lines[2]))
-        return Manifest(flat(lines[0]), flat(lines[1]), forms, flat(lines[3]))
+        metas = tuple(meta and TensorMetadata(*meta) for meta in nested(lines[2]))
+        return Manifest(flat(lines[0]), flat(lines[1]), metas, flat(lines[3]))
 
     documents = (zlib.decompress(payload).split(b"\n") for payload in payloads)
     return [

@@ -40,7 +40,7 @@ class Hops(NamedTuple):
     phase: Ints
 
 
-def meetings(kind: Kind, rows: Ints, columns: Ints) -> Ints:
+def overlapping_pairs(kind: Kind, rows: Ints, columns: Ints) -> Ints:
     """The pairs of these source and destination cells that overlap, each as one number."""
     have, want = kind.source.cells, kind.destination.cells
     row, column = np.nonzero(overlaps(have, rows, want, columns))
@@ -81,7 +81,7 @@ def across_nodes(kind: Kind, pieces: Pieces) -> Hops:
     have, want = kind.source.cells, kind.destination.cells
     piece, place = _expand(want.node_count[pieces.destination])
     node = want.nodes[pieces.destination[piece], place]
-    lacking = have.crew_size[pieces.source[piece], node] == 0
+    lacking = have.replica_count[pieces.source[piece], node] == 0
     piece, place, node = piece[lacking], place[lacking], node[lacking]
     source, cell, turn = pieces.source[piece], pieces.destination[piece], pieces.turn[piece]
 
@@ -89,9 +89,9 @@ def across_nodes(kind: Kind, pieces: Pieces) -> Hops:
     spin = _spin(turn, nodes)
     root, parent, depth = _forest((place - spin) % nodes, holders)
     holder = have.interleaved[have.first[source] + (root + turn) % holders]
-    relay = want.crew_member(cell, want.nodes[cell, (parent + spin) % nodes], turn)
+    relay = want.replica(cell, want.nodes[cell, (parent + spin) % nodes], turn)
     sender = np.where(depth == 1, holder, relay)
-    return Hops(piece, sender, want.crew_member(cell, node, turn), depth - 1)
+    return Hops(piece, sender, want.replica(cell, node, turn), depth - 1)
 
 
 def within_nodes(kind: Kind, pieces: Pieces, node_of: Ints, only: int | None = None) -> Hops:
@@ -100,21 +100,23 @@ def within_nodes(kind: Kind, pieces: Pieces, node_of: Ints, only: int | None = N
     if only is None:
         first, count = want.first, want.count
     else:
-        first, count = want.crew_first[:, only], want.crew_size[:, only]
+        first, count = want.first_replica[:, only], want.replica_count[:, only]
     piece, offset = _expand(count[pieces.destination])
     source, cell, turn = pieces.source[piece], pieces.destination[piece], pieces.turn[piece]
     receiver = want.members[first[cell] + offset]
     node = node_of[receiver]
-    place = (first[cell] + offset - want.crew_first[cell, node] - turn) % want.crew_size[cell, node]
+    place = (first[cell] + offset - want.first_replica[cell, node] - turn) % want.replica_count[
+        cell, node
+    ]
 
     # On a node without holders, the gateway has place 0 and is the only root.
-    holders = have.crew_size[source, node]
+    holders = have.replica_count[source, node]
     via_gateway = holders == 0
     root, parent, depth = _forest(np.maximum(place - via_gateway, 0), np.maximum(holders, 1))
     sender = np.where(
         (depth == 1) & ~via_gateway,
-        have.crew_member(source, node, root + turn),
-        want.crew_member(cell, node, parent + via_gateway + turn),
+        have.replica(source, node, root + turn),
+        want.replica(cell, node, parent + via_gateway + turn),
     )
     sender = np.where(have.has[source, receiver], receiver, sender)
     nodes = want.node_count[cell]

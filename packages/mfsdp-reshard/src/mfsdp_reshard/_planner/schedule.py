@@ -31,7 +31,7 @@ _ALONE_BYTES = 1 << 20
 _BUCKET_BYTES = 2 << 20
 
 
-class Origin(NamedTuple):
+class LocalBox(NamedTuple):
     """One of this rank's own boxes, in all the tensors of a kind."""
 
     names: tuple[str, ...]
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
 class Segment(NamedTuple):
     """A box of the stack at `origin`, which lies at byte `offset` of a message as `dtype`."""
 
-    origin: Origin
+    origin: LocalBox
     box: Box
     dtype: torch.dtype
     offset: int = 0
@@ -74,9 +74,9 @@ class Round(NamedTuple):
     receive: Message | None
 
 
-class Keep(NamedTuple):
-    source: Origin
-    destination: Origin
+class LocalCopy(NamedTuple):
+    source: LocalBox
+    destination: LocalBox
     box: Box
     nbytes: int
 
@@ -92,7 +92,7 @@ class Totals(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     rounds: list[Round]
-    keeps: list[Keep]
+    keeps: list[LocalCopy]
     send_slot_bytes: int
     receive_slot_bytes: int
     totals: Totals
@@ -128,7 +128,7 @@ def schedule_for(job: Job, rank: int) -> Schedule:
     limit = job.staging_bytes // (2 * WINDOW) // ALIGNMENT * ALIGNMENT
     sends: _Streams = {}
     receives: _Streams = {}
-    keeps: list[Keep] = []
+    keeps: list[LocalCopy] = []
     for kind in job.kinds:
         wire_dtype = kind.wire_dtype
         for sender, receiver, phase, box, held, wanted in _hops_of(job, kind, rank):
@@ -136,7 +136,7 @@ def schedule_for(job: Job, rank: int) -> Schedule:
                 assert held and wanted
                 size = kind.destination.dtype.itemsize
                 boxes = cut(box, min(limit, _BUCKET_BYTES) // size)
-                keeps += (Keep(held, wanted, each, volume(each) * size) for each in boxes)
+                keeps += (LocalCopy(held, wanted, each, volume(each) * size) for each in boxes)
                 continue
             origin = held or wanted
             assert origin
@@ -162,12 +162,12 @@ def schedule_for(job: Job, rank: int) -> Schedule:
 
 def _hops_of(
     job: Job, kind: Kind, rank: int
-) -> Iterator[tuple[int, int, int, Box, Origin | None, Origin | None]]:
+) -> Iterator[tuple[int, int, int, Box, LocalBox | None, LocalBox | None]]:
     """Sender, receiver, phase and box of this rank's hops, and where it holds and wants each."""
     have, want = kind.source.cells, kind.destination.cells
     pairs = np.union1d(
-        routes.meetings(kind, have.of(rank), np.arange(len(want))),
-        routes.meetings(kind, np.arange(len(have)), want.of(rank)),
+        routes.overlapping_pairs(kind, have.of(rank), np.arange(len(want))),
+        routes.overlapping_pairs(kind, np.arange(len(have)), want.of(rank)),
     )
     if not len(pairs):
         return
@@ -185,12 +185,12 @@ def _hops_of(
             yield sender, receiver, phase, box, held.get(source), wanted.get(cell)
 
 
-def _origins(kind: Kind, side: Side, rank: int) -> dict[int, Origin]:
+def _origins(kind: Kind, side: Side, rank: int) -> dict[int, LocalBox]:
     """For each of the rank's cells, the one of its boxes that contains it."""
     return {
         cell: next(
-            Origin(kind.names, side is kind.source, number, box)
-            for number, box in enumerate(side.forms[rank].boxes)
+            LocalBox(kind.names, side is kind.source, number, box)
+            for number, box in enumerate(side.metas[rank].boxes)
             if contains(box, side.cells.boxes[cell])
         )
         for cell in side.cells.of(rank).tolist()

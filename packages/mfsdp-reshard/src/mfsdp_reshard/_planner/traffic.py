@@ -34,7 +34,7 @@ def least_across_nodes(job: Job) -> int:
         have, want = kind.source.cells, kind.destination.cells
         shared = overlaps(have, np.arange(len(have)), want, np.arange(len(want)))
         # Floats make the product fast, and hold these small counts exactly.
-        lacking = (have.crew_size == 0).astype(float) @ (want.crew_size > 0).astype(float).T
+        lacking = (have.replica_count == 0).astype(float) @ (want.replica_count > 0).astype(float).T
         elements = int((shared * lacking.astype(np.int64)).sum())
         total += elements * len(kind.names) * kind.wire_dtype.itemsize
     return total
@@ -43,5 +43,5 @@ def least_across_nodes(job: Job) -> int:
 def _batches(kind: Kind) -> Iterator[routes.Pieces]:
     rows, columns = np.arange(len(kind.source.cells)), np.arange(len(kind.destination.cells))
     for first in range(0, len(rows), _BATCH):
-        if len(pairs := routes.meetings(kind, rows[first : first + _BATCH], columns)):
+        if len(pairs := routes.overlapping_pairs(kind, rows[first : first + _BATCH], columns)):
             yield routes.cut_pieces(kind, pairs)

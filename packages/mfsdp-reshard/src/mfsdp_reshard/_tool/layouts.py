@@ -12,7 +12,7 @@ import mfsdp_layout
 from mfsdp_layout.models import split_into_units
 
 from .._planner.boxes import chunk, volume, whole
-from .._planner.manifest import Form, Manifest
+from .._planner.manifest import Manifest, TensorMetadata
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -71,14 +71,14 @@ class Layout:
         index = tuple(distinct.setdefault((shapes[n], bounds[n]), len(distinct)) for n in names)
         inside = []
         for place in itertools.product(*(range(axis.ranks) for axis in self.axes)):
-            brief = Manifest.of([], (self._form(*each, dtype, place) for each in distinct))
-            inside.append(Manifest(names, tuple([brief.index[i] for i in index]), brief.forms))
+            brief = Manifest.of([], (self._meta(*each, dtype, place) for each in distinct))
+            inside.append(Manifest(names, tuple([brief.index[i] for i in index]), brief.metas))
         outside = [Manifest.of([], [])]
         return outside * self.first_rank + inside + outside * (world_size - self.stop)
 
-    def _form(
+    def _meta(
         self, shape: tuple[int, ...], rows: tuple[int, ...], dtype: str, place: tuple[int, ...]
-    ) -> Form:
+    ) -> TensorMetadata:
         box, held = list(whole(shape)), True
         for axis, at in zip(self.axes, place, strict=True):
             if axis.style == "shard" and axis.parameter < len(shape):
@@ -88,7 +88,7 @@ class Layout:
             elif axis.style not in ("shard", "replicate"):
                 held = rows[at] < rows[at + 1]
                 box[:1] = [(rows[at], rows[at + 1])] if shape else []
-        return Form(shape, dtype, (tuple(box),) if held and volume(tuple(box)) else ())
+        return TensorMetadata(shape, dtype, (tuple(box),) if held and volume(tuple(box)) else ())
 
     def _row_bounds(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
         """Where mfsdp would cut each tensor, given one `fully_shard` call for each block."""

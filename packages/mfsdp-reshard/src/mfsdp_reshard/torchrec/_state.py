@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import LayoutError
-from .._holdings import Shards
+from .._local_tensors import Shards
 from . import _torchrec_compat as compat
 from ._changes import Change
 

@@ -17,6 +17,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ... import _compat as compat
 from ..._attach import attach
 from ..._engine.mesh import default_mesh
 from ..._fully_shard import fully_shard
@@ -69,8 +70,8 @@ def shard_model(
 def _adapted_class(sharded: type, generates: bool) -> type:
     """A class rather than attributes, so that `unshard_model` leaves nothing behind."""
     # Trainer goes by this name to tell that a model's labels need shifting.
-    members: dict[str, Any] = {"_get_name": lambda self: plain_class(sharded).__name__}
-    members["_ddp_params_and_buffers_to_ignore"] = property(_refuse_ddp)  # DDP reads this first
+    members: dict[str, Any] = {compat.NAME_METHOD: lambda self: plain_class(sharded).__name__}
+    members[compat.DDP_IGNORED] = property(_refuse_ddp)
     if generates:
         members["generate"] = _generate
     return type(sharded.__name__, (sharded,), members)

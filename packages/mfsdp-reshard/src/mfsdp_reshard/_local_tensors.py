@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from . import _torch_compat as compat
 from ._errors import LayoutError
 from ._planner.boxes import Box, chunk, contains, extents, spell, whole
-from ._planner.manifest import Form, Manifest
-from ._planner.schedule import Origin
+from ._planner.manifest import Manifest, TensorMetadata
+from ._planner.schedule import LocalBox
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_VIEWS_REMEMBERED = 2**14
+_CACHED_VIEWS = 2**14
 
 
 class Shards(NamedTuple):
@@ -29,20 +29,22 @@ class Shards(NamedTuple):
     parts: Sequence[tuple[Sequence[int], torch.Tensor]]
 
 
-class Holdings:
-    """One side on one rank. `locals[name]` has a tensor for each box in the name's form."""
+class LocalTensors:
+    """A rank's part of the source or the destination. `locals[name]` has a tensor for each box."""
 
     def __init__(
         self,
         manifest: Manifest,
         locals: dict[str, list[torch.Tensor]],
-        remembers_views: bool = False,
+        *,
+        caches_views: bool = False,
+        may_be_source: bool = False,
     ) -> None:
         self.manifest, self.locals = manifest, locals
-        self.may_be_source = False
+        self.may_be_source = may_be_source
         """Whether any of a destination's boxes is also the source's, and must not be written."""
         self._views: dict[object, list[torch.Tensor]] = {}
-        self._room = _VIEWS_REMEMBERED if remembers_views else 0
+        self._room = _CACHED_VIEWS if caches_views else 0
 
     @cached_property
     def parts(self) -> list[torch.Tensor]:
@@ -52,10 +54,10 @@ class Holdings:
     def devices(self) -> set[torch.device]:
         return {part.device for part in self.parts}
 
-    def form(self, position: int) -> Form | None:
-        return self.manifest.forms[self.manifest.index[position]]
+    def meta(self, position: int) -> TensorMetadata | None:
+        return self.manifest.metas[self.manifest.index[position]]
 
-    def views(self, origin: Origin, box: Box) -> list[torch.Tensor]:
+    def views(self, origin: LocalBox, box: Box) -> list[torch.Tensor]:
         """`box` of the stack, as one view for each tensor."""
         names = origin.names[slice(*box[0])]
         key = (names, origin.number, box[1:])
@@ -72,7 +74,7 @@ class Holdings:
         return views
 
 
-def inspect(tensors: Mapping[str, Any], label: str, global_ranks: Sequence[int]) -> Holdings:
+def inspect(tensors: Mapping[str, Any], label: str, global_ranks: Sequence[int]) -> LocalTensors:
     if not isinstance(tensors, Mapping):
         raise LayoutError(
             f"The {label} must be a dictionary of names and tensors, not a "
@@ -82,21 +84,21 @@ def inspect(tensors: Mapping[str, Any], label: str, global_ranks: Sequence[int])
         if not isinstance(name, str):
             raise LayoutError(f"Names in the {label} must be strings, not {name!r}.")
     inspector, names = _Inspector(), sorted(tensors)
-    forms, contents = [], {}
+    metas, contents = [], {}
     for name in names:
         try:
-            form, contents[name] = inspector.inspect(name, tensors[name])
+            meta, contents[name] = inspector.inspect(name, tensors[name])
         except LayoutError as error:
             raise LayoutError(f"{name!r} in the {label} {error}") from None
-        forms.append(form)
+        metas.append(meta)
     owners = [rank for rank, known_as in enumerate(global_ranks) if known_as in inspector.owners]
-    return Holdings(Manifest.of(names, forms, owners), contents)
+    return LocalTensors(Manifest.of(names, metas, owners), contents)
 
 
-class _Stock(NamedTuple):
+class _StockLayout(NamedTuple):
     """How stock DTensors of one layout hold their boxes. No `slices`: the local tensor is one."""
 
-    form: Form
+    meta: TensorMetadata
     local_shape: tuple[int, ...] | None
     slices: list[tuple[slice, ...]] | None
 
@@ -106,10 +108,10 @@ class _Inspector:
 
     def __init__(self) -> None:
         self.owners: set[int] = set()
-        self._stock: dict[object, _Stock] = {}
+        self._stock: dict[object, _StockLayout] = {}
         self._mesh_names: dict[int, str] = {}
 
-    def inspect(self, name: str, value: Any) -> tuple[Form | None, list[torch.Tensor]]:
+    def inspect(self, name: str, value: Any) -> tuple[TensorMetadata | None, list[torch.Tensor]]:
         if isinstance(value, DTensor):
             if _lists_own_boxes(value):
                 return self._by_protocol(name, value)
@@ -126,46 +128,50 @@ class _Inspector:
             )
         local = _plain(value)
         boxes = (whole(local.shape),) if local.numel() else ()
-        return Form(tuple(local.shape), _dtype_name(local.dtype), boxes), [local] * len(boxes)
+        return TensorMetadata(tuple(local.shape), _dtype_name(local.dtype), boxes), [local] * len(
+            boxes
+        )
 
-    def _by_placements(self, tensor: DTensor) -> tuple[Form, list[torch.Tensor]]:
+    def _by_placements(self, tensor: DTensor) -> tuple[TensorMetadata, list[torch.Tensor]]:
         local = _plain(compat.local_tensor(tensor))
         key = (compat.spec_key(tensor), local.dtype)
         if (stock := self._stock.get(key)) is None:
             stock = self._stock[key] = self._lay_out(tensor)
         if stock.local_shape is None:
-            return stock.form, []
-        if local.shape != stock.local_shape and (local.numel() or stock.form.boxes):
+            return stock.meta, []
+        if local.shape != stock.local_shape and (local.numel() or stock.meta.boxes):
             raise LayoutError(
                 f"has a local tensor of shape {tuple(local.shape)}, but {tensor.placements} of "
-                f"{stock.form.shape} gives this rank {stock.local_shape}. Split it as torch.chunk "
+                f"{stock.meta.shape} gives this rank {stock.local_shape}. Split it as torch.chunk "
                 "does, and pass shape= and stride= to from_local."
             )
         if stock.slices is None:
-            return stock.form, [local]
-        return stock.form, [local.detach()[each] for each in stock.slices]
+            return stock.meta, [local]
+        return stock.meta, [local.detach()[each] for each in stock.slices]
 
-    def _lay_out(self, tensor: DTensor) -> _Stock:
-        form = Form(tuple(tensor.shape), _dtype_name(tensor.dtype), (), *self._mesh_labels(tensor))
+    def _lay_out(self, tensor: DTensor) -> _StockLayout:
+        meta = TensorMetadata(
+            tuple(tensor.shape), _dtype_name(tensor.dtype), (), *self._mesh_labels(tensor)
+        )
         coordinate = tensor.device_mesh.get_coordinate()
         if coordinate is None:
-            return _Stock(form, None, None)
+            return _StockLayout(meta, None, None)
         runs = _runs_by_dimension(tensor, coordinate)
         boxes = tuple(itertools.product(*runs))
         edges = [[0, *itertools.accumulate(extents(tuple(each)))] for each in runs]
         spans = [[slice(*pair) for pair in itertools.pairwise(each)] for each in edges]
         slices = None if len(boxes) == 1 else list(itertools.product(*spans))
-        return _Stock(form._replace(boxes=boxes), tuple(each[-1] for each in edges), slices)
+        return _StockLayout(meta._replace(boxes=boxes), tuple(each[-1] for each in edges), slices)
 
-    def _by_protocol(self, name: str, tensor: DTensor) -> tuple[Form, list[torch.Tensor]]:
+    def _by_protocol(self, name: str, tensor: DTensor) -> tuple[TensorMetadata, list[torch.Tensor]]:
         mesh, placements = self._mesh_labels(tensor)
         inside = tensor.device_mesh.get_coordinate() is not None
         parts = [
             (each.offsets, tensor.__get_tensor_shard__(MetadataIndex(name, each.offsets, number)))
             for number, each in enumerate(tensor.__create_chunk_list__() if inside else [])
         ]
-        form, contents = _from_shards(Shards(tuple(tensor.shape), tensor.dtype, parts))
-        return Form(form.shape, form.dtype, form.boxes, mesh, placements), contents
+        meta, contents = _from_shards(Shards(tuple(tensor.shape), tensor.dtype, parts))
+        return TensorMetadata(meta.shape, meta.dtype, meta.boxes, mesh, placements), contents
 
     def _sharded_tensor(self, tensor: Any) -> Shards:
         metadata = tensor.metadata()
@@ -234,7 +240,7 @@ def _take(runs: list[tuple[int, int]], start: int, stop: int) -> list[tuple[int,
     return taken
 
 
-def _from_shards(shards: Shards) -> tuple[Form, list[torch.Tensor]]:
+def _from_shards(shards: Shards) -> tuple[TensorMetadata, list[torch.Tensor]]:
     boxes: list[Box] = []
     contents = []
     for offsets, part in shards.parts:
@@ -251,7 +257,7 @@ def _from_shards(shards: Shards) -> tuple[Form, list[torch.Tensor]]:
             )
         boxes.append(box)
         contents.append(local)
-    return Form(shards.shape, _dtype_name(shards.dtype), tuple(boxes)), contents
+    return TensorMetadata(shards.shape, _dtype_name(shards.dtype), tuple(boxes)), contents
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
