@@ -11,7 +11,7 @@ from fsdp_harness import Net, assert_same, square_loss
 from mfsdp_comm import TorchBackend
 from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import summary
-from mfsdp_fsdp2._engine import streams
+from mfsdp_fsdp2._device import streams
 
 DELAY = 5_000_000  # cycles: on a real GPU, time enough for a missing wait to show
 
@@ -128,7 +128,7 @@ def test_record_stream_accepts_a_view_of_a_weight_inside_a_slab(as_on_torch_2_11
 
 
 def no_wait(self):
-    return self._transition.result
+    pass
 
 
 REMOVED = {

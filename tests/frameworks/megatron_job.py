@@ -21,7 +21,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 from mfsdp_comm import Backend
-from mfsdp_fsdp2._engine.unit import units_in
+from mfsdp_fsdp2._state.unit import units_in
 from mfsdp_fsdp2.integrations._megatron_checkpoint import mend_optimizer_lookup
 from mfsdp_fsdp2.integrations.megatron import AttachedDataParallel, EngineDataParallel
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import mori_stand_in
 from mfsdp_comm import Backend
-from mfsdp_fsdp2._engine.unit import units_in
+from mfsdp_fsdp2._state.unit import units_in
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data import (

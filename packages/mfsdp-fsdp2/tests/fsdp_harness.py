@@ -11,7 +11,7 @@ import torch.distributed as dist
 from mfsdp_comm import shared_backend
 from mfsdp_comm.testing import EarlyBackend, LateBackend, ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
-from mfsdp_fsdp2._engine import direct_sum
+from mfsdp_fsdp2._state import cpu
 from mfsdp_fsdp2._tensor import ShardedDTensor
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -72,8 +72,8 @@ def spy(patch, backend, method):
 def tiny_direct_sums():
     """Has tiny models reduce as large ones do on shm, in chunks that cut their rows."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(direct_sum, "_SMALLEST_MEAN_BYTES", 0)
-        patch.setattr(direct_sum, "_CHUNK_BYTES", 200)
+        patch.setattr(cpu, "_SMALLEST_MEAN_BYTES", 0)
+        patch.setattr(cpu, "_CHUNK_BYTES", 200)
         yield
 
 

@@ -25,9 +25,9 @@ from fsdp_harness import (
 )
 from mfsdp_comm import shared_backend
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
-from mfsdp_fsdp2._engine.direct_sum import take_gradients
-from mfsdp_fsdp2._engine.gradients import Gradients
-from mfsdp_fsdp2._engine.unit import unit_of
+from mfsdp_fsdp2._state.cpu import CpuReducer
+from mfsdp_fsdp2._state.references import take_exclusively
+from mfsdp_fsdp2._state.unit import unit_of
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from torch import nn
 from torch.distributed.tensor import Shard
@@ -98,7 +98,7 @@ def test_it_equals_an_unsharded_run_and_gives_the_bits_of_the_usual_way(case):
         direct = local_gradients(twins.model)
         assert count() == 5
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Gradients, "_can_sum_directly", lambda _: False)
+            patch.setattr(CpuReducer, "_can_sum_directly", lambda *_: False)
             torch.testing.assert_close(direct, local_gradients(twins.model), rtol=0, atol=0)
         assert count() == 0
 
@@ -322,7 +322,7 @@ def test_autograds_gradients_are_freed_by_the_end_of_backward():
 def test_only_gradients_that_someone_else_holds_are_copied():
     local = {0: torch.ones(2, 3), 1: torch.ones(2, 3)}
     addresses, kept = [each.data_ptr() for each in local.values()], local[1]
-    taken = take_gradients(local)
+    taken = take_exclusively(local)
     assert [each.data_ptr() in addresses for each in taken] == [True, False]
     kept.zero_()
     assert [each.tolist() for each in taken] == [[1] * 6] * 2

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from fsdp_harness import Twins, batch, on_ranks, square_loss
 from mfsdp_fsdp2 import summary
-from mfsdp_fsdp2._engine.payload import PlainPayload
+from mfsdp_fsdp2._state.weight_format import PlainFormat
 
 NAP_SECONDS = 0.2
 
@@ -44,7 +44,7 @@ def test_a_profiled_step_names_each_phase_and_trains_as_before():
 @on_ranks()
 def test_summary_counts_the_wait_for_a_late_peer_but_not_a_ranks_own_work(backend, where, strategy):
     model = Twins(backend=backend, strategy=strategy).train(1).model
-    is_late, fill = dist.get_rank() == 1, PlainPayload.fill
+    is_late, fill = dist.get_rank() == 1, PlainFormat.copy_in
     naps = {where: NAP_SECONDS * is_late}
 
     def nap(place):
@@ -55,7 +55,7 @@ def test_summary_counts_the_wait_for_a_late_peer_but_not_a_ranks_own_work(backen
     before, started = summary(model).wait_seconds, time.perf_counter()
 
     nap("before the step")
-    with mock.patch.object(PlainPayload, "fill", lambda *call: (nap("copying in"), fill(*call))):
+    with mock.patch.object(PlainFormat, "copy_in", lambda *call: (nap("copying in"), fill(*call))):
         square_loss(model, batch(), 0).backward()
 
     waited, elapsed = summary(model).wait_seconds - before, time.perf_counter() - started

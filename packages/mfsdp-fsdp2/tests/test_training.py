@@ -18,8 +18,8 @@ from fsdp_harness import (
 )
 from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, summary
-from mfsdp_fsdp2._engine import mesh as engine_mesh
-from mfsdp_fsdp2._engine.unit import unit_of
+from mfsdp_fsdp2._device import mesh as engine_mesh
+from mfsdp_fsdp2._state.unit import unit_of
 from mfsdp_fsdp2.optim import muon_cost
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
 from torch import nn

@@ -24,8 +24,8 @@ from fsdp_harness import (
 from mfsdp_comm import CommunicationError, shared_backend
 from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import fully_shard, summary
-from mfsdp_fsdp2._engine.gathered import RELEASED_VERSION
-from mfsdp_fsdp2._engine.streams import InFlight
+from mfsdp_fsdp2._device.streams import InFlight
+from mfsdp_fsdp2._state.unsharded_parameters import RELEASED_VERSION
 from torch import nn
 
 
@@ -152,7 +152,7 @@ def test_a_loss_that_bypasses_a_gathered_units_output_trains():
 def test_a_missing_wait_is_caught_by_the_hostile_backend():
     twins = Twins(backend=LateBackend)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(InFlight, "wait", lambda self: self._transition.result)
+        patch.setattr(InFlight, "wait", lambda self: None)
         with pytest.raises(CommunicationError, match=r"wait\(\)"):
             twins.backward()
 

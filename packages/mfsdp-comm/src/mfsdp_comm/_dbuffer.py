@@ -101,6 +101,10 @@ class DBuffer:
         if isinstance(storage, torch.Tensor):
             storage = _split_lanes(storage, sizes)
         self.lanes = tuple(storage)
+        self._checked_moves: set[tuple[State, ...]] = set()
+        # The lanes of the buffers that this one was cut from, outermost first. Holding those
+        # buffers themselves would make a reference cycle.
+        self._outer_lanes: tuple[tuple[torch.Tensor, ...], ...] = ()
         if [lane.shape for lane in self.lanes] != [(size,) for size in sizes]:
             raise ValueError(
                 f"This rank holds flat lanes of {sizes} elements, but the storage has shapes "
@@ -111,7 +115,7 @@ class DBuffer:
     def numel(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> int:
         """The elements of flat storage that this rank needs in the given states."""
         sizes = _lane_sizes(layout, _layout_ranks(layout, axes, states))
-        return sum(map(_aligned, sizes[:-1])) + sum(sizes[-1:])
+        return sum(round_up(size, _LANE_ALIGNMENT) for size in sizes[:-1]) + sum(sizes[-1:])
 
     def rows(self, name: str) -> range:
         """The rows of a tensor that this rank holds."""
@@ -141,7 +145,7 @@ class DBuffer:
             origin = lane.boundary(self._ranks.start)
             start, stop = lane.boundary(ranks.start), lane.boundary(ranks.stop)
             pieces.append(tensor[start - origin : stop - origin])
-        return DBuffer(self.layout, self.axes, states, pieces)
+        return self._view(states, pieces, (*self._outer_lanes, self.lanes))
 
     @property
     def nbytes(self) -> int:
@@ -158,6 +162,21 @@ class DBuffer:
         for target, lane in zip(self.lanes, source.lanes, strict=True):
             # A copy to the host must have landed before the caller reads it.
             target.copy_(lane, non_blocking=not target.is_cpu)
+
+    def redistribute(self, states: Sequence[State], *, tag: str = "") -> Transition[DBuffer]:
+        """Move to `states` in place, by at most one collective for each axis and lane.
+
+        All but the last axis's are waited for here. To become replicated, a sharded buffer must
+        be the `shard` of a larger one, which it then fills.
+        """
+        states = tuple(states)
+        if states not in self._checked_moves:
+            self._check_move(states)
+            self._checked_moves.add(states)
+        transition = Transition(self, [])
+        while transition.result.states != states:
+            transition = transition.wait()._move_towards(states, tag)
+        return transition
 
     def all_gather(self, *, tag: str = "") -> Transition[DBuffer]:
         """Sharded to replicated: fill this buffer from every rank's `shard`."""
@@ -181,14 +200,60 @@ class DBuffer:
         """Partial to replicated, along the outermost partial axis."""
         if State.PARTIAL not in self.states:
             raise ValueError("all_reduce needs a partial axis, and this DBuffer has none.")
-        axis = self.axes[self.states.index(State.PARTIAL)]
-        handles = [axis.all_reduce(lane, tag=tag) for lane in self.lanes]
-        return Transition(self._summed, handles)
+        return self._all_reduce(self.states.index(State.PARTIAL), tag)
+
+    def _all_reduce(self, index: int, tag: str) -> Transition[DBuffer]:
+        handles = [self.axes[index].all_reduce(lane, tag=tag) for lane in self.lanes]
+        return Transition(self._summed[index], handles)
+
+    def _check_move(self, states: tuple[State, ...]) -> None:
+        depth = _depth(self.axes, states)
+        pairs = zip(self.states, states, strict=True)
+        if any(new is State.PARTIAL and old is not new for old, new in pairs):
+            raise ValueError(
+                f"A DBuffer cannot become partial, as {[state.value for state in self.states]} "
+                f"to {[state.value for state in states]} would need."
+            )
+        if self._depth - depth > len(self._outer_lanes):
+            raise ValueError(
+                "This DBuffer has no room to gather into. Make a replicated one, and fill its "
+                "`shard`."
+            )
+
+    def _move_towards(self, states: tuple[State, ...], tag: str) -> Transition[DBuffer]:
+        depth = states.count(State.SHARDED)
+        if self._depth > depth:
+            return self._enclosing.all_gather(tag=tag)
+        if self._depth == depth:
+            index = next(i for i, state in enumerate(states) if state is not self.states[i])
+            return self._all_reduce(index, tag)
+        if self.states[self._depth] is State.PARTIAL:
+            return self.reduce_scatter(tag=tag)
+        return Transition(self.shard, [])
+
+    def _view(
+        self,
+        states: tuple[State, ...],
+        lanes: Sequence[torch.Tensor],
+        outer_lanes: tuple[tuple[torch.Tensor, ...], ...],
+    ) -> DBuffer:
+        view = DBuffer(self.layout, self.axes, states, lanes)
+        view._outer_lanes = outer_lanes
+        return view
 
     @cached_property
-    def _summed(self) -> DBuffer:
-        states = self._states_with(self.states.index(State.PARTIAL), State.REPLICATED)
-        return DBuffer(self.layout, self.axes, states, self.lanes)
+    def _enclosing(self) -> DBuffer:
+        states = self._states_with(self._depth - 1, State.REPLICATED)
+        return self._view(states, self._outer_lanes[-1], self._outer_lanes[:-1])
+
+    @cached_property
+    def _summed(self) -> dict[int, DBuffer]:
+        """For each partial axis, this buffer once that is summed."""
+        return {
+            i: self._view(self._states_with(i, State.REPLICATED), self.lanes, self._outer_lanes)
+            for i, state in enumerate(self.states)
+            if state is State.PARTIAL
+        }
 
     @cached_property
     def _collectives(self) -> list[tuple[torch.Tensor, torch.Tensor, list[int] | None]]:
@@ -214,15 +279,20 @@ class DBuffer:
         return self.axes[index]
 
 
-def _layout_ranks(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> range:
-    """The neighbouring layout ranks whose shards this rank holds."""
+def _depth(axes: Sequence[Axis], states: Sequence[State]) -> int:
+    """How many axes are sharded."""
     depth = states.count(State.SHARDED)
     if len(states) != len(axes) or State.SHARDED in states[depth:]:
         raise ValueError(
             f"Give one state for each of the {len(axes)} axes, sharded ones first; "
             f"got {[state.value for state in states]}."
         )
-    ranks = range(layout.world_size)
+    return depth
+
+
+def _layout_ranks(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> range:
+    """The neighbouring layout ranks whose shards this rank holds."""
+    depth, ranks = _depth(axes, states), range(layout.world_size)
     for axis in axes[:depth]:
         share, remainder = divmod(len(ranks), axis.world_size)
         if remainder:
@@ -238,13 +308,9 @@ def _lane_sizes(layout: GlobalLayout, ranks: range) -> list[int]:
     return [lane.boundary(ranks.stop) - lane.boundary(ranks.start) for lane in layout.lanes]
 
 
-def _aligned(numel: int) -> int:
-    return round_up(numel, _LANE_ALIGNMENT)
-
-
 def _split_lanes(storage: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
     lanes, start = [], 0
     for size in sizes:
         lanes.append(storage[start : start + size])
-        start += _aligned(size)
+        start += round_up(size, _LANE_ALIGNMENT)
     return lanes

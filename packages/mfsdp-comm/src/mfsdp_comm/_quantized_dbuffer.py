@@ -86,6 +86,15 @@ class QuantizedDBuffer:
         """This rank's rows of a tensor, in float32."""
         return self.format.dequantize(self.values.tensor(name), self.scales.tensor(name))
 
+    def redistribute(
+        self, states: Sequence[State], *, tag: str = ""
+    ) -> Transition[QuantizedDBuffer]:
+        """As `DBuffer.redistribute`."""
+        values = self.values.redistribute(states, tag=tag)
+        scales = self.scales.redistribute(states, tag=tag)
+        result = QuantizedDBuffer(self.format, values.result, scales.result)
+        return Transition(result, [values, scales])
+
     def all_gather(self, *, tag: str = "") -> Transition[QuantizedDBuffer]:
         return Transition(self, [self.values.all_gather(tag=tag), self.scales.all_gather(tag=tag)])
 

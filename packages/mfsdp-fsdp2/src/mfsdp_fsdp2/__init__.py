@@ -11,11 +11,11 @@ from torch.distributed.fsdp import (
 
 from . import optim
 from ._attach import attach
-from ._engine.quantize import Quantize
 from ._full_parameters import full_parameters, unshard_model
 from ._fully_shard import fully_shard
 from ._module import register_fsdp_forward_method
 from ._safetensors import load_safetensors, save_safetensors
+from ._state.quantize import Quantize
 from ._summary import summary
 
 __all__ = [

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from . import _compat as compat
-from ._engine.hooks import hooks_in, idle_units
-from ._engine.inventory import BORROWED
-from ._engine.optimizer_guard import mark_replaced
-from ._engine.parameter import ManagedParameter, as_parameter
-from ._engine.unit import units_in
+from ._device.mesh import DataParallel
 from ._module import ShardedModule, plain_class
+from ._runtime.hooks import hooks_in, idle_units
+from ._runtime.runtime import run_for
+from ._state.parameter import BORROWED, ManagedParameter, as_parameter, mark_replaced
+from ._state.unit import Unit, units_in
 from ._tensor import user_attributes
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -35,29 +35,46 @@ def full_parameters(module: nn.Module) -> Iterator[None]:
         for unit in units
         for group in unit.groups
         for parameter in group.parameters
-        if any(id(site.table) in tables for site in parameter.sites)
+        if any(id(location.table) in tables for location in parameter.locations)
     ]
-    with compat.NoGradGuard():
-        copies = [_borrow(parameter) for parameter, _ in chosen]
-    inner = units_in(module)
+    borrowed, inner = _Borrowed(chosen), units_in(module)
     try:
-        for (parameter, _), copy in zip(chosen, copies, strict=True):
-            parameter.register(copy)
-        for unit in inner:
-            unit.is_suspended = True
+        run_for(units[0], borrowed.lend, inner)
         yield
-        with compat.NoGradGuard():
-            pieces = [_edited_piece(parameter) for parameter, _ in chosen]
-            for (parameter, mesh), piece in zip(chosen, pieces, strict=True):
-                mesh.take_first_rank(piece)
-                parameter.sharded._local_tensor.copy_(parameter.own_rows(piece))
-            for (parameter, _), copy in zip(chosen, copies, strict=True):
-                parameter.sharded.requires_grad = copy.requires_grad
-    finally:
-        for parameter, _ in chosen:
-            parameter.register(parameter.sharded)
-        for unit in inner:
-            unit.is_suspended = False
+        run_for(units[0], borrowed.write_back)
+        borrowed.take_back(inner)
+    except BaseException:  # unlike `finally`, this also covers Ctrl-C in the line above
+        borrowed.take_back(inner)
+        raise
+
+
+class _Borrowed:
+    """Whole copies of parameters, which stand in their modules for a while."""
+
+    def __init__(self, parameters: list[tuple[ManagedParameter, DataParallel]]) -> None:
+        self._parameters = parameters
+        self._copies: list[nn.Parameter] = []
+
+    def lend(self, units: list[Unit]) -> None:
+        self._copies = [_borrow(parameter) for parameter, _ in self._parameters]
+        for unit in units:
+            unit.suspend()
+        for (parameter, _), copy in zip(self._parameters, self._copies, strict=True):
+            parameter.bind(copy)
+
+    def write_back(self) -> None:
+        pieces = [_edited_piece(parameter) for parameter, _ in self._parameters]
+        for (parameter, mesh), piece in zip(self._parameters, pieces, strict=True):
+            mesh.take_first_rank(piece)
+            parameter.local.copy_(parameter.own_rows(piece))
+        for (parameter, _), copy in zip(self._parameters, self._copies, strict=True):
+            parameter.sharded.requires_grad = copy.requires_grad
+
+    def take_back(self, units: list[Unit]) -> None:
+        for parameter, _ in self._parameters:
+            parameter.bind(parameter.sharded)
+        for unit in units:
+            unit.resume()
 
 
 def unshard_model(model: _Module) -> _Module:
@@ -94,7 +111,7 @@ def _borrow(parameter: ManagedParameter) -> nn.Parameter:
 
 
 def _edited_piece(parameter: ManagedParameter) -> torch.Tensor:
-    table, key = parameter.sites[0]
+    table, key = parameter.locations[0]
     piece = compat.local_part(table[key]).detach()
     if (piece.shape, piece.dtype) != (parameter.piece_shape, parameter.sharded.dtype):
         raise ValueError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -16,19 +15,19 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Shard
 
 from . import _compat as compat
-from ._engine.faults import agree, raise_together
-from ._engine.hooks import Hooks
-from ._engine.mesh import DataParallel, default_mesh, open_mesh, split_dims
-from ._engine.optimizer_guard import watch_optimizers
-from ._engine.quantize import Quantize
-from ._engine.settings import Settings
-from ._engine.sharder import shard_candidates
-from ._engine.survey import Survey
-from ._engine.unit import Unit
+from ._device.mesh import DataParallel, default_mesh, open_mesh, split_dims
 from ._module import sharded_class
+from ._runtime.hooks import Hooks
+from ._runtime.optimizer_hooks import watch_optimizers
+from ._runtime.runtime import runtime_for
+from ._setup.groups import shard_parameters
+from ._setup.managed_modules import ManagedModules
+from ._state.quantize import Quantize
+from ._state.settings import Settings
+from ._state.strategy import Strategy
+from ._state.unit import Unit
 
 _Modules = TypeVar("_Modules", bound="nn.Module | Sequence[nn.Module]")
-_STRATEGIES = ("zero1", "zero2", "zero3")
 _PRECISION_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs")
 
 
@@ -64,7 +63,7 @@ def fully_shard(
             `FSDP_ALL_GATHER_BACKEND`, then "auto".
         strategy: "zero3" gathers weights for each use. "zero2" keeps them gathered until they
             change. "zero1" also keeps gradients unreduced until something reads them.
-        spread_optimizer: On a (replicate, shard) mesh, shard the master weights, gradients and
+        spread_optimizer: On a (replicate, shard) mesh, shard the main weights, gradients and
             optimizer state over all ranks rather than over each replica.
         quantize: Gather matrices as `MXFP8()` or `BlockFP8()`; `Quantize` adds options.
         max_lanes: How many buffers, and so collectives, a group may use to avoid padding.
@@ -79,7 +78,9 @@ def fully_shard(
         error = None
         try:
             modules = _outermost_modules(module)
-            reshard, nearby_size = _reshard_choice(reshard_after_forward, strategy, main)
+            chosen, post_forward_size = _choose_strategy(
+                strategy, spread_optimizer, reshard_after_forward, main
+            )
             _check_policies(mp_policy, offload_policy)
             if quantize is not None and not isinstance(quantize, Quantize):
                 quantize = Quantize(quantize)
@@ -87,24 +88,21 @@ def fully_shard(
                 mp_policy,
                 offload=isinstance(offload_policy, CPUOffloadPolicy),
                 pin_memory=getattr(offload_policy, "pin_memory", False),
-                reshard_after_forward=reshard,
-                reshard_after_backward=strategy == "zero3",
-                sync_gradients=strategy != "zero1",
+                strategy=chosen,
                 backend=backend,
-                spread_optimizer=spread_optimizer,
-                nearby_size=nearby_size,
+                post_forward_size=post_forward_size,
                 quantize=quantize,
                 max_lanes=max_lanes,
                 owner_cost=owner_cost,
             )
-            survey = Survey(modules, ignored_params or set())
+            managed = ManagedModules(modules, ignored_params or set())
             locate = _locator(shard_placement_fn, main, functools.cache(opener))
-            survey.choose(placement, locate, settings)
+            managed.plan(placement, locate, settings)
         except (ValueError, TypeError) as caught:
             error = caught
-        raise_together(main, error, "fully_shard")
+        main.control.raise_together(error, "fully_shard")
         options = {
-            # A function prints differently on each rank. The survey compares what it returned.
+            # A function prints differently on each rank. What it returned is compared below.
             "mp_policy": {name: getattr(mp_policy, name) for name in _PRECISION_FIELDS},
             "offload_policy": offload_policy,
             "reshard_after_forward": reshard_after_forward,
@@ -114,16 +112,19 @@ def fully_shard(
             "quantize": settings.quantize and settings.quantize.format,
         }
         name = type(modules[0]).__name__
-        facts = [(f"{option} of {name}", repr(value)) for option, value in options.items()]
+        description = [(f"{option} of {name}", repr(value)) for option, value in options.items()]
         cure = "Build and shard the same model on every rank."
-        agree(main, facts + survey.facts(), "fully_shard", cure)
-        real = survey.settle_meta(main)
-        survey.share_buffers(main, real)
-        groups = shard_candidates(survey.candidates, real, settings)
-    unit = Unit(modules, groups, main, settings, survey.ignored_sites)
-    for child in survey.children:
-        child.parent, child.own_root = weakref.ref(unit), None
-    Hooks(unit).attach(modules, survey.modules)
+        main.control.agree(description + managed.describe(), "fully_shard", cure)
+        real = managed.names_with_values(main)
+        managed.share_buffers(main, real)
+        runtime = runtime_for(main, *{each.mesh: None for each in managed.parameters})
+        arguments = (managed.parameters, real, settings, runtime.resources.owner_loads)
+        groups = runtime.run(None, shard_parameters, *arguments)
+    unit = Unit(modules, groups, main, settings, managed.ignored)
+    for child in managed.children:
+        runtime_for(child.mesh).forget(child)
+        child.place(child.name, unit)
+    Hooks(unit).attach(modules, managed.modules)
     for each in modules:
         each.__class__ = sharded_class(type(each))
     watch_optimizers()
@@ -147,28 +148,29 @@ def _outermost_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Modul
     return [each for each in dict.fromkeys(modules) if each not in inner]
 
 
-def _reshard_choice(
-    value: bool | int | None, strategy: str, mesh: DataParallel
-) -> tuple[bool | None, int | None]:
-    """Whether to release after forward, and over how many ranks to keep a coarser shard."""
-    if strategy not in _STRATEGIES:
-        raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}.")
-    if strategy != "zero3":
+def _choose_strategy(
+    name: str, spread_optimizer: bool, value: bool | int | None, mesh: DataParallel
+) -> tuple[Strategy, int | None]:
+    """`value` is reshard_after_forward. Also returns how many ranks it reshards to, if not all."""
+    strategy = Strategy.named(name, spread_optimizer)
+    if name != "zero3":
         if value is not None and value is not False:
             raise ValueError(
-                f"strategy={strategy!r} keeps weights gathered, which contradicts "
+                f"strategy={name!r} keeps weights gathered, which contradicts "
                 f"reshard_after_forward={value!r}. Drop one of the two."
             )
-        return False, None
-    if value is None or isinstance(value, bool):
-        return value, None
+        return strategy, None
+    if value is None:
+        return strategy, None
+    if isinstance(value, bool):
+        return strategy.with_reshard_after_forward(value), None
     shards = mesh.count(mesh.shard_dims)
     if not isinstance(value, int) or value < 1 or shards % value:
         raise ValueError(
             f"reshard_after_forward must be a bool or a divisor of the {shards} ranks on the shard "
             f"axis, not {value!r}."
         )
-    return value > 1, value if 1 < value < shards else None
+    return strategy.with_reshard_after_forward(value > 1), value if 1 < value < shards else None
 
 
 def _check_policies(precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> None:

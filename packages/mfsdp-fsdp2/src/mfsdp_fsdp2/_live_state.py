@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from . import _compat as compat
+from ._schedulers import schedulers_of
 from ._tensor import ShardedDTensor, Sharding
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     """Stands for a tensor in a manifest."""
 
     shape: torch.Size
@@ -35,12 +34,14 @@ class Role(NamedTuple):
 
 @dataclass
 class Manifest:
-    """One rank's state, with forms in place of tensors. A rank that joins knows none of it."""
+    """One rank's state, with metadata in place of tensors. A rank that joins knows none of it."""
 
     trainable: dict[str, bool]
-    gradients: dict[str, Form]
-    unmanaged: dict[str, Form]  # ignored parameters
-    buffers: list[tuple[Form, dict[str, bool]]]  # each with its names, and whether they persist
+    gradients: dict[str, TensorMeta]
+    unmanaged: dict[str, TensorMeta]  # ignored parameters
+    buffers: list[
+        tuple[TensorMeta, dict[str, bool]]
+    ]  # each with its names, and whether they persist
     training: dict[str, bool]
     states: list[dict[str, dict[Any, Any]]]  # for each optimizer, by parameter
     options: list[list[dict[str, Any]]]  # for each optimizer, by parameter group
@@ -61,7 +62,7 @@ def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
         states.append(
             {
                 name: {
-                    key: _form(name, value, each) for key, value in optimizer.state[each].items()
+                    key: _meta_of(name, value, each) for key, value in optimizer.state[each].items()
                 }
                 for name, each in parameters.items()
                 if each in optimizer.state
@@ -70,23 +71,23 @@ def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
         options.append(
             [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         )
-    buffers: dict[int, tuple[Form, dict[str, bool]]] = {}
+    buffers: dict[int, tuple[TensorMeta, dict[str, bool]]] = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
-        _, names = buffers.setdefault(id(buffer), (_form(name, buffer, buffer), {}))
+        _, names = buffers.setdefault(id(buffer), (_meta_of(name, buffer, buffer), {}))
         names[name] = compat.is_persistent(*_owner(model, name))
     return Manifest(
         {name: each.requires_grad for name, each in parameters.items()},
-        {name: _form(name, p.grad, p) for name, p in parameters.items() if p.grad is not None},
-        {name: _form(name, p, p) for name, p in parameters.items() if not _is_ours(p)},
+        {name: _meta_of(name, p.grad, p) for name, p in parameters.items() if p.grad is not None},
+        {name: _meta_of(name, p, p) for name, p in parameters.items() if not _is_ours(p)},
         list(buffers.values()),
         {name: module.training for name, module in model.named_modules()},
         states,
         options,
-        [{name: s.state_dict() for name, s in _schedulers(each).items()} for each in optimizers],
+        [{name: s.state_dict() for name, s in schedulers_of(each).items()} for each in optimizers],
     )
 
 
-class Cargo:
+class StateToTransfer:
     """Pairs each tensor with its successor, and remembers where to put that."""
 
     def __init__(
@@ -101,15 +102,15 @@ class Cargo:
         self._model, self._optimizers = model, optimizers
         self._parameters = dict(model.named_parameters())
         self._targets, self._device = targets, device
-        self._deliveries: list[Callable[[], object]] = []
+        self._updates: list[Callable[[], object]] = []
 
-    def load(self, manifest: Manifest, role: Role) -> None:
+    def allocate(self, manifest: Manifest, role: Role) -> None:
         self._role, is_member = role, role.is_member
         for name, target in self._targets.items():
             self.source[name] = self._parameters[name] if is_member else None
             self.destination[name] = target
-        for name, form in manifest.unmanaged.items():
-            if (new := self._pair(name, name, form, self._parameters[name])) is not None:
+        for name, meta in manifest.unmanaged.items():
+            if (new := self._pair(name, name, meta, self._parameters[name])) is not None:
                 self._later(setattr, self._parameters[name], "data", new)
         for name, parameter in self._parameters.items():
             if not is_member:
@@ -123,15 +124,15 @@ class Cargo:
         for index in range(len(self._optimizers)):
             self._load_optimizer(index, manifest)
 
-    def deliver(self) -> None:
-        for delivery in self._deliveries:
-            delivery()
+    def commit(self) -> None:
+        for update in self._updates:
+            update()
 
     def _load_modules(self, manifest: Manifest) -> None:
         buffers = dict(self._model.named_buffers(remove_duplicate=False))
-        for form, names in manifest.buffers:
+        for meta, names in manifest.buffers:
             first = next(iter(names))
-            new = self._pair(first, first, form, buffers.get(first))
+            new = self._pair(first, first, meta, buffers.get(first))
             for name, persists in names.items() if new is not None else ():
                 module, key = _owner(self._model, name)
                 self._later(module.register_buffer, key, new, persists)
@@ -144,67 +145,46 @@ class Cargo:
             self._later(optimizer.state.clear)
             for group, options in zip(optimizer.param_groups, manifest.options[index], strict=True):
                 self._later(group.update, options)
-            for name, scheduler in _schedulers(optimizer).items():
+            for name, scheduler in schedulers_of(optimizer).items():
                 if name in manifest.schedulers[index]:
                     self._later(scheduler.load_state_dict, manifest.schedulers[index][name])
         for name, entries in manifest.states[index].items():
             parameter = self._parameters[name]
             present = optimizer.state.get(parameter, {})
             changes = {} if self._role.is_member else dict(entries)
-            for key, form in entries.items():
-                if isinstance(form, Form):
+            for key, meta in entries.items():
+                if isinstance(meta, TensorMeta):
                     label = f"{key} of {name} in optimizer {index}"
-                    new = self._pair(label, name, form, present.get(key))
+                    new = self._pair(label, name, meta, present.get(key))
                     changes.pop(key, None)
                     changes.update({} if new is None else {key: new})
             if self._role.is_member or self._role.joins:
                 self._later(lambda p=parameter, c=changes: optimizer.state[p].update(c))
 
-    def _pair(self, label: str, name: str, form: Form, old: Any) -> torch.Tensor | None:
+    def _pair(self, label: str, name: str, meta: TensorMeta, old: Any) -> torch.Tensor | None:
         """The tensor that will replace `old`; None if it stays."""
         if self._role.is_member and not isinstance(old, torch.Tensor):
             raise ValueError(f"This rank has no {label}, but others do.")
-        device = torch.device("cpu") if form.on_host else self._device
-        if form.kind == "plain":
+        device = torch.device("cpu") if meta.on_host else self._device
+        if meta.kind == "plain":
             if not self._role.anyone_joins:
                 return None
             new = (
-                torch.empty(form.shape, dtype=form.dtype, device=device)
+                torch.empty(meta.shape, dtype=meta.dtype, device=device)
                 if self._role.joins
                 else None
             )
             self.source[label], self.destination[label] = old if self._role.leads else None, new
             return new
         like = self._targets[name]._sharding
-        sharding = Sharding(like.mesh, form.shape, like.cuts if form.kind == "rows" else ())
-        local = torch.empty(sharding.local_shape, dtype=form.dtype, device=device)
+        sharding = Sharding(like.mesh, meta.shape, like.cuts if meta.kind == "rows" else ())
+        local = torch.empty(sharding.local_shape, dtype=meta.dtype, device=device)
         new = ShardedDTensor(local, sharding)
         self.source[label], self.destination[label] = old if self._role.is_member else None, new
         return new
 
     def _later(self, action: Callable[..., object], *arguments: Any) -> None:
-        self._deliveries.append(functools.partial(action, *arguments))
-
-
-def _schedulers(optimizer: Optimizer) -> dict[str, LRScheduler]:
-    """An optimizer does not know its schedulers, yet a rank with a stale one would diverge."""
-    if not any("initial_lr" in group for group in optimizer.param_groups):
-        return {}
-    gc.collect()
-    found = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), LRScheduler) and vars(each).get("optimizer") is optimizer
-    ]
-    inner = {id(child) for each in found for child in getattr(each, "_schedulers", ())}
-    outer = [each for each in found if id(each) not in inner]
-    by_class = {type(each).__name__: each for each in outer}
-    if len(by_class) < len(outer):
-        raise ValueError(
-            "Two schedulers of one class drive this optimizer, so their states cannot be told "
-            "apart. Combine them in a ChainedScheduler, or delete the one no longer used."
-        )
-    return by_class
+        self._updates.append(functools.partial(action, *arguments))
 
 
 def _is_ours(tensor: torch.Tensor) -> bool:
@@ -216,7 +196,7 @@ def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     return model.get_submodule(path), key
 
 
-def _form(name: str, value: Any, parameter: torch.Tensor) -> Any:
+def _meta_of(name: str, value: Any, parameter: torch.Tensor) -> Any:
     if not isinstance(value, torch.Tensor):
         if any(map(_is_ours, compat.leaves(value))):
             raise ValueError(f"The optimizer keeps sharded state for {name!r} inside a container.")
@@ -229,4 +209,4 @@ def _form(name: str, value: Any, parameter: torch.Tensor) -> Any:
             raise ValueError(f"State of {name!r} is sharded, but not in the rows of a parameter.")
     elif compat.local_part(value) is not value and _is_ours(parameter):
         kind = "rows"  # a stock DTensor, as some loaders leave
-    return Form(value.shape, value.dtype, value.is_cpu, kind)
+    return TensorMeta(value.shape, value.dtype, value.is_cpu, kind)

@@ -15,14 +15,14 @@ from torch import nn
 from torch.distributed import fsdp
 
 from . import _compat as compat
-from ._engine import backward, forward
-from ._engine.faults import spreading_faults
-from ._engine.finalization import Finalization
-from ._engine.hooks import Hooks, hooks_of
-from ._engine.materialization import Marking
-from ._engine.root import root_of
-from ._engine.streams import streams_for
-from ._engine.unit import Unit, unit_of, units_in
+from ._runtime import backward
+from ._runtime.hooks import Hooks, hooks_of
+from ._runtime.reductions import Reductions
+from ._runtime.root import Root
+from ._runtime.runtime import locate, run_for
+from ._setup.materialization import Marking
+from ._state.strategy import Strategy
+from ._state.unit import Pin, Unit, unit_of, units_in
 from ._tensor import user_attributes
 
 if TYPE_CHECKING:
@@ -48,100 +48,83 @@ class ShardedModule(_Base):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _unit(self).__reduce__()
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        # After Ctrl-C in a forward, the modules would still hold their unsharded parameters.
+        if not torch.compiler.is_compiling() and (unit := unit_of(self)) is not None:
+            locate(unit)[0].settle()
+        return super().named_parameters(*args, **kwargs)
+
     def reshard(self) -> None:
-        with compat.NoGradGuard():
-            backward.recover_if_failed()
-            unit = _unit(self)
-            unit.stays = unit.requested = False
-            if not unit.users:
-                unit.release()
+        run_for(_unit(self), _reshard, _unit(self))
 
     def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
         unit = _unit(self)
-        with compat.NoGradGuard(), spreading_faults(unit):
-            backward.recover_if_failed()
-            if not compat.in_backward():
-                root_of(unit).begin_forward(trains=False, votes=True)
-            unit.start_gather()
-            unit.stays = unit.requested = True
-            if not unit.outermost().users:  # otherwise the end of the pass does
-                root_of(unit).finish_reading_host()
+        run_for(unit, _start_unshard, unit)
         handle = _UnshardHandle(unit)
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
     def reset_iter_state(self) -> None:
         unit = _root_unit(self, "reset_iter_state")
-        with compat.NoGradGuard():
-            root_of(unit).discard_finalization()
-            forward.abandon()
-            backward.recover_if_failed()
-            for each in units_in(self):
-                each.discard_gradients()
-                each.release()
+        run_for(unit, _root(unit).reset, True)
 
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends complete, as if it were the last."""
 
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Allows `finalize_backward`. Each backward still ends as its settings say."""
-        _root_unit(self, "set_manual_backward_finalization").settings.manual_finalization = enabled
+        unit = _root_unit(self, "set_manual_backward_finalization")
+        unit.settings.update(manual_finalization=enabled)
 
-    def finalize_backward(self, *, async_op: bool = False) -> Finalization | None:
+    def finalize_backward(self, *, async_op: bool = False) -> _ReductionHandle | None:
         unit = _root_unit(self, "finalize_backward")
         if not unit.settings.manual_finalization:
             raise RuntimeError(
                 "finalize_backward requires manual backward finalization. Call "
                 "set_manual_backward_finalization(True) on the root module first."
             )
-        with compat.NoGradGuard(), spreading_faults(unit):
-            backward.recover_if_failed()
-            if compat.in_backward() or any(each.users for each in units_in(self)):
-                raise RuntimeError("Call finalize_backward after forward and backward have ended.")
-            handle = root_of(unit).finalize_backward()
+        runtime, root = locate(unit)
+        runtime.settle()
+        if compat.in_backward() or any(each.is_running for each in units_in(self)):
+            raise RuntimeError("Call finalize_backward after forward and backward have ended.")
+        reductions = runtime.run(root, root.finalize_backward, runtime.completion(root))
+        handle = _ReductionHandle(unit, reductions)
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        for unit in _units(self, recurse):
-            unit.settings.sync_gradients = requires_gradient_sync
-            unit.settings.all_reduce_gradients = requires_gradient_sync
+        _change_strategy(self, recurse, Strategy.with_gradient_sync, requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        for unit in _units(self, recurse):
-            unit.settings.all_reduce_gradients = requires_all_reduce
+        _change_strategy(self, recurse, Strategy.with_all_reduce, requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward must be a bool: {reshard_after_forward!r}.")
-        for unit in _units(self, recurse):
-            unit.settings.reshard_after_forward = reshard_after_forward
+        _change_strategy(self, recurse, Strategy.with_reshard_after_forward, reshard_after_forward)
 
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
-        for unit in _units(self, recurse):
-            unit.settings.reshard_after_backward = reshard_after_backward
+        change = Strategy.with_reshard_after_backward
+        _change_strategy(self, recurse, change, reshard_after_backward)
 
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
         for unit in _units(self, recurse):
             if unit.settings.keep_storage != bool(keep):
-                unit.settings.keep_storage = bool(keep)
-                root_of(unit).invalidate()
+                _set_up_again(unit, keep_storage=bool(keep))
 
     def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
-        _unit(self).forward_prefetch = _references(modules)
+        _unit(self).set_forward_prefetch(_units_to_prefetch(modules))
 
     def set_modules_to_backward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
-        _unit(self).backward_prefetch = _references(modules)
+        _unit(self).set_backward_prefetch(_units_to_prefetch(modules))
 
     def set_custom_all_gather(self, comm: Any) -> None:
-        _unit(self).settings.custom_gather = comm
-        root_of(_unit(self)).invalidate()
+        _set_up_again(_unit(self), custom_gather=comm)
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
-        _unit(self).settings.custom_reduce = comm
-        root_of(_unit(self)).invalidate()
+        _set_up_again(_unit(self), custom_reduce=comm)
 
     def set_custom_all_reduce(self, comm: Any) -> None:
         unit = _unit(self)
@@ -151,8 +134,7 @@ class ShardedModule(_Base):
                 "only reduce-scattered. Shard it on a (replicate, shard) mesh without "
                 "spread_optimizer, or use set_custom_reduce_scatter."
             )
-        unit.settings.custom_all_reduce = comm
-        root_of(unit).invalidate()
+        _set_up_again(unit, custom_all_reduce=comm)
 
     def set_reduce_scatter_input_fn(
         self, fn: Callable[..., Any] | None, /, *, recurse: bool = True
@@ -160,21 +142,20 @@ class ShardedModule(_Base):
         if fn is not None and not callable(fn):
             raise TypeError(f"set_reduce_scatter_input_fn takes a function or None, not {fn!r}.")
         for unit in _units(self, recurse):
-            unit.settings.reduce_input_fn = fn
+            unit.settings.update(reduce_input_fn=fn)
 
     def set_all_reduce_hook(
         self, hook: Callable[[torch.Tensor], None], *, stream: torch.cuda.Stream | None = None
     ) -> None:
-        settings = _unit(self).settings
-        settings.reduce_hook, settings.reduce_hook_stream = hook, stream
+        _unit(self).settings.update(reduce_hook=hook, reduce_hook_stream=stream)
 
     def set_post_optim_event(self, event: torch.Event) -> None:
-        root_of(_unit(self)).post_optimizer_event = event
+        _root(_unit(self)).wait_before_next_forward(event)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         if not math.isfinite(factor) or not factor:
             raise ValueError(f"The divide factor must be a finite number other than 0: {factor}.")
-        _unit(self).settings.divide_factor = float(factor)
+        _unit(self).settings.update(divide_factor=float(factor))
 
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Has no effect: reductions are always sums, scaled afterwards."""
@@ -192,26 +173,25 @@ class ShardedModule(_Base):
         if max_input_buffers < 1:
             raise ValueError(f"max_input_buffers must be positive, not {max_input_buffers}.")
         for unit in _units(self, recurse):
-            unit.settings.max_reductions = max_input_buffers
+            unit.settings.update(max_reductions=max_input_buffers)
 
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
         for unit in _units(self, recurse):
-            unit.settings.separate_reductions = enable
-        root_of(_unit(self)).invalidate()
+            _set_up_again(unit, separate_reductions=enable)
 
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
-        _unit(self).settings.gather_in_backward = unshard_in_backward
+        _unit(self).settings.update(gather_in_backward=unshard_in_backward)
 
     def set_unshard_in_current_stream(
         self, unshard_in_current_stream: bool, *, recurse: bool = True
     ) -> None:
         for unit in _units(self, recurse):
-            unit.settings.gather_in_current_stream = unshard_in_current_stream
+            unit.settings.update(gather_in_current_stream=unshard_in_current_stream)
 
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
-        stream: torch.Stream = streams_for(_unit(self).mesh.device).side("gather")
+        stream: torch.Stream = _root(_unit(self)).streams.side("gather")
         return stream
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
@@ -225,9 +205,7 @@ class ShardedModule(_Base):
         """Has no effect: it only chose the stream on which FSDP2 allocates."""
 
     def _get_fsdp_state(self) -> Hooks:  # type: ignore[override]
-        hooks = hooks_of(self)
-        assert hooks is not None
-        return hooks
+        return _hooks(self)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """Materialize what is on the meta device. Whatever already has values keeps them."""
@@ -238,9 +216,9 @@ class ShardedModule(_Base):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.reshard()
         unit = _unit(self)
-        with compat.NoGradGuard():
-            for gradients in unit.gradients():
-                gradients.complete()
+        _root(unit).invalidate()
+        for gradient in unit.gradients():
+            run_for(unit, gradient.complete)
         # Conversion swaps each parameter's contents, and with them its attributes and hooks.
         before = [
             (each, user_attributes(each.sharded), compat.hook_tables(each.sharded))
@@ -252,10 +230,9 @@ class ShardedModule(_Base):
             for parameter, attributes, hooks in before:
                 vars(parameter.sharded).update(attributes)
                 compat.set_hook_tables(parameter.sharded, hooks)
-                parameter.was_meta |= parameter.sharded.is_meta
+                parameter.note_conversion()
             for group in unit.groups:
-                group.master.pack()
-        root_of(unit).invalidate()
+                group.main.pack()
         return result
 
 
@@ -264,9 +241,23 @@ class _UnshardHandle(fsdp.UnshardHandle):
         self._unit = unit
 
     def wait(self) -> None:
-        if self._unit.requested:  # otherwise a forward has already waited, and moved on
-            with compat.NoGradGuard(), spreading_faults(self._unit):
-                self._unit.show()
+        if Pin.USER in self._unit.pins:  # otherwise a forward has already waited, and moved on
+            run_for(self._unit, self._unit.unshard)
+
+
+class _ReductionHandle(compat.GradientReductionHandle):
+    """The reductions that `finalize_backward` has started. Reading a gradient also waits."""
+
+    def __init__(self, unit: Unit, reductions: Reductions) -> None:
+        self._unit, self._reductions = unit, reductions
+
+    def wait(self) -> None:
+        run_for(self._unit, self._reductions.finish)
+        if self._reductions.were_discarded:
+            raise RuntimeError(
+                "reset_iter_state() discarded the gradients that this handle was reducing. "
+                "Wait before the reset, or drop the handle and run the backward again."
+            )
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -285,26 +276,22 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         target = owner()
         assert isinstance(target, ShardedModule)
         call = functools.partial(function, target) if is_bound else function
-        hooks = target._get_fsdp_state()
-        args, kwargs = hooks._pre_forward(target, args, kwargs)
+        hooks = _hooks(target)
+        args, kwargs = hooks.pre_forward(target, args, kwargs)
         output = None
         try:
             output = call(*args, **kwargs)
         finally:
-            output = hooks._post_forward(target, args, output)
+            output = hooks.post_forward(target, args, output)
         return output
 
-    module._get_fsdp_state().replace_method(module, method_name, gathering)
+    _hooks(module).replace_method(module, method_name, gathering)
 
 
-_sharded_classes: dict[type, type] = {}
-
-
+@functools.cache
 def sharded_class(cls: type) -> type:
-    if cls not in _sharded_classes:
-        refusals = {name: _refusal(name) for name in unserved_methods()}
-        _sharded_classes[cls] = type(f"FSDP{cls.__name__}", (ShardedModule, cls), refusals)
-    return _sharded_classes[cls]
+    refusals = {name: _refusal(name) for name in unserved_methods()}
+    return type(f"FSDP{cls.__name__}", (ShardedModule, cls), refusals)
 
 
 def unserved_methods() -> list[str]:
@@ -333,6 +320,45 @@ def _unit(module: nn.Module) -> Unit:
     return unit
 
 
+def _hooks(module: nn.Module) -> Hooks:
+    hooks = hooks_of(module)
+    assert hooks is not None
+    return hooks
+
+
+def _root(unit: Unit) -> Root:
+    return locate(unit)[1]
+
+
+def _reshard(unit: Unit) -> None:
+    unit.unpin(Pin.STRATEGY, Pin.USER)
+    if not unit.is_running:
+        unit.reshard()
+
+
+def _start_unshard(unit: Unit) -> None:
+    root = _root(unit)
+    if not compat.in_backward():
+        root.begin_forward(backward.gradient_arrived, trains=False, votes=True)
+    unit.start_gather()
+    unit.pin(Pin.USER)
+    if not unit.outermost().is_running:  # otherwise the end of the pass does
+        root.finish_reading_host()
+
+
+def _change_strategy(
+    module: nn.Module, recurse: bool, change: Callable[[Strategy, bool], Strategy], value: bool
+) -> None:
+    for unit in _units(module, recurse):
+        unit.settings.update(strategy=change(unit.settings.strategy, value))
+
+
+def _set_up_again(unit: Unit, **options: Any) -> None:
+    """For the options that decide which slots and process groups a model needs."""
+    _root(unit).invalidate()
+    unit.settings.update(**options)
+
+
 def _root_unit(module: nn.Module, method: str) -> Unit:
     unit = _unit(module)
     if unit.outermost() is not unit:
@@ -344,14 +370,14 @@ def _units(module: nn.Module, recurse: bool) -> Sequence[Unit]:
     return units_in(module) if recurse else [_unit(module)]
 
 
-def _references(modules: Iterable[Any]) -> list[weakref.ref[Unit]]:
+def _units_to_prefetch(modules: Iterable[Any]) -> list[Unit]:
     modules = list(modules)
     for module in modules:
         if not isinstance(module, ShardedModule):
             raise ValueError(
                 f"Only modules sharded by mfsdp can be prefetched, not a {type(module).__name__}."
             )
-    return [weakref.ref(_unit(module)) for module in modules]
+    return list(map(_unit, modules))
 
 
 def _warn_backend_owns_memory(module: nn.Module, method: str) -> None:

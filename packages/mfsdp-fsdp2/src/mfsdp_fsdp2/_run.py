@@ -17,8 +17,8 @@ from torch.distributed import fsdp
 
 from . import _compat as compat
 from ._attach import attach
-from ._engine.unit import units_in
 from ._fully_shard import fully_shard
+from ._state.unit import units_in
 
 _USAGE = "torchrun --nproc-per-node 2 --no-python mfsdp-fsdp2 run"
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from . import _compat as compat
-from ._engine.unit import units_in
+from ._state.unit import units_in
 from ._tensor import ShardedDTensor, shard_like
 
 _INDEX = "model.safetensors.index.json"
@@ -108,7 +108,7 @@ def _together(model: nn.Module, occasion: str) -> Iterator[None]:
         error = caught
     except SafetensorError as caught:
         error = ValueError(f"{occasion} failed: {caught}")
-    Control(*units_in(model)[0].mesh.axes).raise_together(error, occasion)
+    units_in(model)[0].mesh.control.raise_together(error, occasion)
 
 
 def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ._engine.root import root_of
-from ._engine.unit import units_in
+from ._runtime.runtime import locate
+from ._state.unit import units_in
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def summary(model: nn.Module) -> Summary:
         for unit in units
         for axis in unit.mesh.axes[1:]
     ]
-    roots = set(map(root_of, units))
+    roots = {locate(unit)[1] for unit in units}
     pools = {pool for root in roots for pool in root.pools.values()}
     held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
     sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
@@ -72,10 +72,10 @@ def summary(model: nn.Module) -> Summary:
         units=len(units),
         parameters=sum(each.sharded.numel() for group in groups for each in group.parameters),
         padding=sent / held - 1 if held else 0.0,
-        weight_bytes=sum(group.master.shard.flat.nbytes for group in groups if group.master.shard),
-        gradient_bytes=sum(each.store.nbytes for unit in units for each in unit.gradients()),
+        weight_bytes=sum(group.main.shard.flat.nbytes for group in groups if group.main.shard),
+        gradient_bytes=sum(each.sharded.nbytes for unit in units for each in unit.gradients()),
         buffer_bytes=sum(pool.nbytes for pool in pools)
-        + sum(group.cached_nbytes for group in groups),
+        + sum(weight.cached_nbytes for unit in units for weight in unit.weights),
         wait_seconds=sum(root.waits.seconds() for root in roots),
         registration=_listed(kinds),
         replica_registration=_listed(replica_kinds),

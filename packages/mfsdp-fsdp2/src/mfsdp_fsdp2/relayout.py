@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,16 +14,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from . import _compat as compat
-from ._engine.group import Group
-from ._engine.hooks import idle_units
-from ._engine.mesh import DataParallel, open_mesh, split_dims
-from ._engine.optimizer_guard import note_relayout
-from ._engine.parameter import ManagedParameter
-from ._engine.root import root_of
-from ._engine.sharder import blank_group
-from ._engine.survey import Candidate, placements_by_name
-from ._engine.unit import Unit
-from ._live_state import Cargo, Manifest, Role, describe
+from ._device.mesh import DataParallel, open_mesh, split_dims
+from ._live_state import Manifest, Role, StateToTransfer, describe
+from ._runtime.hooks import idle_units
+from ._runtime.runtime import locate, run_for, runtime_for
+from ._setup.groups import meta_group
+from ._setup.managed_modules import ParameterInfo, placements_by_name
+from ._state.group import Group
+from ._state.parameter import ManagedParameter
+from ._state.strategy import SPREAD
+from ._state.unit import Unit
 from ._tensor import ShardedDTensor
 
 __all__ = ["Relayout"]
@@ -66,7 +66,7 @@ class Relayout:
                 )
             if mesh.device_type != unit.mesh.device.type:
                 raise ValueError(f"The model is on {unit.mesh.device}, the new mesh is {mesh}.")
-        self._plans = [(unit, group, self._candidates(group)) for unit, group in groups]
+        self._plans = [(unit, group, self._parameter_infos(group)) for unit, group in groups]
         self.is_member = any(unit.mesh.axes for unit in self._units)
 
     def facts(self) -> list[str]:
@@ -75,9 +75,9 @@ class Relayout:
         sliced = any(each.model_parallel for unit in self._units for each in unit.parameters())
         ranks = self._mesh and (self._mesh.shape if sliced else self._mesh.mesh.tolist())
         facts = [f"mesh {ranks}", f"{len(self._optimizers)} optimizers"]
-        for _, group, candidates in self._plans:
-            for each, candidate in zip(group.parameters, candidates, strict=True):
-                form = f"{tuple(each.sharded.shape)}, {each.sharded.dtype}, {candidate.placement}"
+        for _, group, infos in self._plans:
+            for each, info in zip(group.parameters, infos, strict=True):
+                form = f"{tuple(each.sharded.shape)}, {each.sharded.dtype}, {info.placement}"
                 facts.append(f"parameter {self._name(each)!r} {form}")
         for optimizer in self._optimizers:
             held = [self._names.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
@@ -91,18 +91,18 @@ class Relayout:
 
     def finish_step(self) -> Manifest:
         """Reduce waiting gradients, and describe the state. Collective over the old mesh."""
+        for unit in self._units:
+            run_for(unit, unit.reshard)
+        for runtime, root in dict.fromkeys(map(locate, self._units)):
+            runtime.run(root, root.complete_gradients)
         with compat.NoGradGuard():
-            for unit in self._units:
-                unit.release()
-            for root in dict.fromkeys(map(root_of, self._units)):
-                root.complete_gradients()
             return describe(self._model, self._optimizers)
 
     def connect(self) -> bool:
         """Open backends and plan layouts, on the new mesh. Returns whether this rank joins it."""
         opened = functools.cache(self._open)
         self._meshes = {
-            unit: opened(unit.settings.backend, unit.settings.spread_optimizer)
+            unit: opened(unit.settings.backend, unit.settings.strategy.optimizer == SPREAD)
             if self._mesh
             else unit.mesh
             for unit in self._units
@@ -110,12 +110,11 @@ class Relayout:
         loads: dict[DataParallel, list[float]] = {}
         self._moves = []
         with compat.NoGradGuard():
-            for unit, group, candidates in self._plans:
+            for unit, group, infos in self._plans:
                 mesh = self._meshes[unit] if self._mesh else group.mesh
                 unit.settings.check_mesh(mesh.count(mesh.shard_dims))
-                for each in candidates:
-                    each.mesh = mesh
-                new = blank_group(candidates, loads.setdefault(mesh, []), unit.settings)
+                moved = [replace(each, mesh=mesh) for each in infos]
+                new = meta_group(moved, loads.setdefault(mesh, []), unit.settings)
                 self._moves.append(_Move(unit, group, new))
         self._joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
         return self._joins
@@ -134,47 +133,50 @@ class Relayout:
                 home = move.unit.settings.home(move.new.mesh.device)
                 for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
                     local = torch.empty(new.local_shape, dtype=old.sharded.dtype, device=home)
-                    new.sharded = ShardedDTensor(local, new.sharding)
+                    new.set_sharded(ShardedDTensor(local, new.sharding))
                     targets[self._name(old)] = new.sharded
-                move.new.master.pack()
+                move.new.main.pack()
             device = self._units[0].mesh.device
-            self._cargo = Cargo(self._model, self._optimizers, targets, device)
-            self._cargo.load(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
-        return self._cargo.source, self._cargo.destination
+            self._state = StateToTransfer(self._model, self._optimizers, targets, device)
+            self._state.allocate(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
+        return self._state.source, self._state.destination
 
     def commit(self) -> None:
         """Switch the user's objects to the new tensors. Local, and allocates nothing."""
         with compat.NoGradGuard():
-            for unit in self._units:
-                unit.mesh, unit.groups, unit.forward_order = self._meshes[unit], [], []
-                root_of(unit).restart()
+            groups: dict[Unit, list[Group]] = {unit: [] for unit in self._units}
             for move in self._moves:
                 for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
-                    old.sharded.grad = None
-                    old.sharded._become(new.sharded)
-                    new.sharded, new.name, new.was_meta = old.sharded, old.name, False
-                move.unit.groups.append(move.new)
-            self._cargo.deliver()
-        note_relayout()
+                    new.take_over(old)
+                groups[move.unit].append(move.new)
+            # New roots, since all that ranks had agreed on may now concern other ranks.
+            tops = {top: locate(top) for top in self._units if top.parent is None}
+            for unit in self._units:
+                unit.move_to(self._meshes[unit], groups[unit])
+            for top, (runtime, root) in tops.items():
+                runtime.forget(top)
+                runtime_for(top.mesh).root(top, root.waits)
+            self._state.commit()
 
     def _name(self, parameter: ManagedParameter) -> str:
         if id(parameter.sharded) not in self._names:
             raise ValueError(f"Parameter {parameter.name!r} is no longer part of the model.")
         return self._names[id(parameter.sharded)]
 
-    def _candidates(self, group: Group) -> list[Candidate]:
-        candidates = []
+    def _parameter_infos(self, group: Group) -> list[ParameterInfo]:
+        infos = []
         for each in group.parameters:
             name = self._name(each)
             if each.sharded.is_meta and group.mesh.axes:
                 raise ValueError(f"Parameter {name!r} is on the meta device. Materialize it first.")
             shape = torch.empty(each.piece_shape, dtype=each.sharded.dtype, device="meta")
-            candidate = Candidate(each.key, each.unsharded(shape), each.sites, each.dim)
-            candidate.is_quantized = group.is_quantized
+            where = (each.locations, group.mesh, each.dim)
+            info = ParameterInfo(
+                each.key, each.unsharded(shape), *where, is_quantized=group.is_quantized
+            )
             wanted = self._placements.get(name) or group.layout.placement(each.key)
-            candidate.place(wanted, group.settings)
-            candidates.append(candidate)
-        return candidates
+            infos.append(info.placed(wanted, group.settings))
+        return infos
 
     def _open(self, backend: Any, spread: bool) -> DataParallel:
         assert self._mesh is not None

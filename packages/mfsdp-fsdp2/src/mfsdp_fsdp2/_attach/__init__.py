@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._compat import StockUnit
-from .._engine.unit import unit_of
+from .._state.unit import unit_of
 from .collectives import AllGather, ReduceScatter
 from .workspace import Workspace
 

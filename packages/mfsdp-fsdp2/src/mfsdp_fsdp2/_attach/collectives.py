@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,23 +12,43 @@ import torch.distributed as dist
 from mfsdp_comm import Handle
 
 from .._compat import StockUnit
-from .workspace import Slot, Slots, Workspace
+from .._device.slots import SlotPool
+from .workspace import Workspace
+
+
+class _Reclaim:
+    """Orders the current stream after everything that a slot's last user may still do to it."""
+
+    is_over = False
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self._wait = wait
+
+    def wait(self) -> None:
+        self._wait()
 
 
 class _Loan:
     """A slot that FSDP2 is using, seen as the tensor that it asked for."""
 
-    def __init__(self, slots: Slots, size: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(self, pool: SlotPool, size: Sequence[int], dtype: torch.dtype) -> None:
         nbytes = math.prod(size) * dtype.itemsize
-        self.slot: Slot = slots.take(nbytes)
-        self.tensor = self.slot.memory[:nbytes].view(dtype)
+        if not pool.has_room(nbytes):
+            # Gathers started by hand, or parameters unfrozen later, go beyond the plan.
+            pool.provide([nbytes])
+        self._pool, self._slot = pool, pool.choose(nbytes)
+        pool.take(self._slot)
+        self._slot.wait_until_writable()
+        self.tensor = self._slot.memory[:nbytes].view(dtype)
         self.ended = False
-        self._slots = slots
+
+    def before_reuse(self, wait: Callable[[], None]) -> None:
+        self._slot.busy_with(_Reclaim(wait))
 
     def end(self) -> None:
         if not self.ended:
             self.ended = True
-            self._slots.give_back(self.slot)
+            self._pool.give_back(self._slot)
 
 
 class AllGather:
@@ -71,7 +91,7 @@ class _Gathering(dist.Work):
     def __init__(self, handle: Handle, loan: _Loan, unit: StockUnit) -> None:
         super().__init__()
         self._handle, self._loan, self._unit = handle, loan, unit
-        loan.slot.reclaim = handle.wait
+        loan.before_reuse(handle.wait)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         handle, unit = self._handle, self._unit
@@ -88,7 +108,7 @@ class _Gathering(dist.Work):
                 writer.wait_stream(reader)
 
         # Nothing announces the copy-out, but FSDP2 issues it before it asks for memory again.
-        self._loan.slot.reclaim = reclaim
+        self._loan.before_reuse(reclaim)
         self._loan.end()
         return True
 
@@ -147,7 +167,7 @@ class ReduceScatter:
             handle.wait()
             _current_stream(unit).wait_event(copied)
 
-        loan.slot.reclaim = reclaim
+        loan.before_reuse(reclaim)
 
     def _check(self, loan: _Loan, input_tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
         if group is not self._group:

@@ -2,50 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from mfsdp_comm import Backend
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _compat as compat
-from .._engine.slots import aligned
-
-
-@dataclass(eq=False)
-class Slot:
-    memory: torch.Tensor
-    # Orders the current stream after everything that the previous user may still do to it.
-    reclaim: Callable[[], None] | None = None
-
-
-class Slots:
-    """Ranks take and give back in the same order, so they agree on every slot without asking."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._free: list[Slot] = []  # The one that has rested longest comes first.
-
-    def add(self, nbytes: int) -> Slot:
-        self._free.append(Slot(self._backend.allocate(nbytes, torch.uint8)))
-        return self._free[-1]
-
-    def take(self, nbytes: int) -> Slot:
-        fitting = [slot for slot in self._free if slot.memory.nbytes >= nbytes]
-        if not fitting:
-            # Gathers started by hand, or parameters unfrozen later, go beyond the plan.
-            self._backend.reserve([aligned(nbytes)])
-            fitting = [self.add(aligned(nbytes))]
-        slot = min(fitting, key=lambda slot: slot.memory.nbytes)
-        self._free.remove(slot)
-        if slot.reclaim is not None:
-            slot.reclaim()
-            slot.reclaim = None
-        return slot
-
-    def give_back(self, slot: Slot) -> None:
-        self._free.append(slot)
+from .._device.slots import SlotPool, aligned
 
 
 class Workspace:
@@ -53,7 +15,7 @@ class Workspace:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.gather_slots, self.reduce_slots = Slots(backend), Slots(backend)
+        self.gather_slots, self.reduce_slots = SlotPool(backend), SlotPool(backend)
         self.gathering: list[compat.StockUnit] = []
         self.reducing: list[compat.StockUnit] = []
         self._prepared = False

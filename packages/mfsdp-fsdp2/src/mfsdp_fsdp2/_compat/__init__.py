@@ -43,6 +43,7 @@ require_names(
     torch._guards.CompileContext.try_get
     torch._ops.OpOverload
     torch.autograd.Variable._execution_engine.queue_callback
+    torch.autograd.graph._engine_run_backward
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed.device_mesh.DeviceMesh._concatenate
     torch.distributed.device_mesh.DeviceMesh._flatten
@@ -59,9 +60,11 @@ require_names(
     torch.nn.Module()._modules
     torch.nn.Module()._non_persistent_buffers_set
     torch.nn.Module()._parameters
+    torch.nn.Module()._state_dict_hooks
     torch.nn.Module._apply
     torch.nn.Module._get_name
     torch.nn.Module._register_load_state_dict_pre_hook
+    torch.nn.Module._register_state_dict_hook
     torch.ops.aten.add.Tensor._schema
     torch.optim._muon._adjust_lr
     torch.optim._muon._zeropower_via_newtonschulz

@@ -32,3 +32,11 @@ def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
 
 def before_load_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
     return module._register_load_state_dict_pre_hook(hook)
+
+
+def first_after_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
+    """A post-hook that runs before those that the module already has."""
+    handle = module._register_state_dict_hook(hook)
+    hooks: Any = module._state_dict_hooks
+    hooks.move_to_end(handle.id, last=False)
+    return handle

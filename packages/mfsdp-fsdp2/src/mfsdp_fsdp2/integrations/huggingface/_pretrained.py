@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..._engine.mesh import default_mesh
+from ..._device.mesh import default_mesh
 from ._ranks import together
 from ._shard import check_sharded, pretrained_in, shard_model
 

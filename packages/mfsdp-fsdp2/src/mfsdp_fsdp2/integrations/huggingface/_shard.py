@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from ... import _compat as compat
 from ..._attach import attach
-from ..._engine.mesh import default_mesh
+from ..._device.mesh import default_mesh
 from ..._fully_shard import fully_shard
 from ..._module import plain_class, register_fsdp_forward_method
 from ..._tensor import broadcast_first

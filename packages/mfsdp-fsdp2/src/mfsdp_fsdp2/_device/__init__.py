@@ -1,0 +1,1 @@
+"""What the engine runs on: the mesh and its backends, streams, and communication memory."""

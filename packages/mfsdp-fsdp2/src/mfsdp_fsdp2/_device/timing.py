@@ -1,0 +1,80 @@
+"""Where the time goes: names in `torch.profiler` traces, and the total spent waiting."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.profiler import record_function
+
+from .. import _compat as compat
+from .ordering import is_capturing
+
+_Result = TypeVar("_Result")
+
+
+def traced(phase: str, subject: str, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Run `work`. While a profiler records, it appears as "mfsdp::PHASE SUBJECT"."""
+    if not compat.is_profiling():
+        return work(*arguments)
+    with record_function(f"mfsdp::{phase} {subject}"):
+        return work(*arguments)
+
+
+class HostWaits:
+    """Adds up how long the host was held up."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def time(self, wait: Callable[[], _Result]) -> _Result:
+        started = time.perf_counter()
+        result = wait()
+        self._seconds += time.perf_counter() - started
+        return result
+
+    def seconds(self) -> float:
+        return self._seconds
+
+
+class DeviceWaits:
+    """Adds up how long the current stream stood still, which only the device's own clock knows."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._seconds = 0.0
+        self._unread: deque[tuple[Any, Any]] = deque()
+
+    def time(self, wait: Callable[[], _Result]) -> _Result:
+        if is_capturing(self._device):  # a graph's events have no times
+            return wait()
+        while self._unread and self._unread[0][1].query():
+            self._read_oldest()
+        before = self._mark()
+        result = wait()
+        self._unread.append((before, self._mark()))
+        return result
+
+    def seconds(self) -> float:
+        """Blocks until the device has passed every wait."""
+        while self._unread:
+            self._unread[0][1].synchronize()
+            self._read_oldest()
+        return self._seconds
+
+    def _mark(self) -> Any:
+        return self._module.current_stream().record_event(self._module.Event(enable_timing=True))
+
+    def _read_oldest(self) -> None:
+        before, after = self._unread.popleft()
+        self._seconds += before.elapsed_time(after) / 1000
+
+
+Waits = HostWaits | DeviceWaits
+
+
+def waits_for(device: torch.device) -> Waits:
+    return HostWaits() if device.type == "cpu" else DeviceWaits(device)

@@ -1,0 +1,1 @@
+"""Drives units through forward and backward. Every call into the engine enters by `Runtime`."""

@@ -1,0 +1,64 @@
+"""What ranks agree on in a step: each is one OR of a bit mask, between their hosts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from .._device.mesh import DataParallel
+from .._device.timing import Waits, traced
+from .._state.group import Group
+from .._state.unsharded_weight import UnshardedWeight
+
+
+def by_mesh(groups: Iterable[Group]) -> dict[DataParallel, list[Group]]:
+    by_axes: dict[object, list[Group]] = {}
+    for group in groups:
+        by_axes.setdefault(group.mesh.axes, []).append(group)
+    return {members[0].mesh: members for members in by_axes.values()}
+
+
+def stale_weights(
+    groups: Iterable[Group], vote: bool, tag: str, waits: Waits
+) -> set[UnshardedWeight]:
+    """The gathered copies that are out of date. A rank can edit its rows alone, so ranks vote."""
+    stale: set[UnshardedWeight] = set()
+    holders = (each for each in groups if each.unsharded and each.unsharded.holds_copy)
+    for mesh, members in by_mesh(holders).items():
+        weights = [each.unsharded for each in members if each.unsharded]
+        mask = sum(weight.is_stale() << index for index, weight in enumerate(weights))
+        if vote:
+            mask = _union(mesh, mask, tag, 0, waits) or 0
+        stale.update(weight for index, weight in enumerate(weights) if mask >> index & 1)
+    return stale
+
+
+def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Waits) -> list[int]:
+    """For each group that trains, a bit for each parameter that got a gradient on any rank.
+
+    It also compares the groups' settings, and tells each gradient if any rank has more to reduce.
+    """
+    gradients = [group.gradient for group in groups if group.gradient]
+    mine = 0
+    for each in reversed(gradients):
+        mine = (mine << len(each.parameters) | each.used) << 1 | each.holds_unreduced
+    # Hashes of integers and floats, unlike those of strings, are equal in all processes.
+    digest = hash(tuple(group.fingerprint() for group in groups))
+    mask = _union(mesh, mine, tag, digest, waits)
+    if mask is None:
+        description = [line for group in groups for line in group.describe()]
+        cure = "Make the same calls on every rank."
+        mesh.control.agree(description, tag, cure, RuntimeError)
+        raise RuntimeError(f"Ranks disagree on the settings of their gradients. {cure}")
+    used = []
+    for each in gradients:
+        if mask & 1:
+            each.mark_unreduced()
+        used.append(mask >> 1 & (1 << len(each.parameters)) - 1)
+        mask >>= 1 + len(each.parameters)
+    return used
+
+
+def _union(mesh: DataParallel, mask: int, tag: str, digest: int, waits: Waits) -> int | None:
+    union = functools.partial(mesh.control.union, mask, tag, digest)
+    return traced("wait for", tag, waits.time, union)

@@ -1,0 +1,108 @@
+"""Hooks on every torch optimizer. A step concerns only the models whose parameters it holds."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import _compat as compat
+from .._device.ordering import is_capturing
+from .._state.parameter import REPLACED, STANDS_FOR
+from .._state.unit import UnitState, owners_of
+from .._tensor import ShardedDTensor, shard_like
+from .runtime import locate
+
+_ALIGNED = "_mfsdp_aligned"  # on an optimizer: the state and the layouts that were last matched
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+@compat.never_compiled
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    parameters = _parameters(optimizer)
+    _refuse_unused(parameters)
+    sharded = [each for each in parameters if isinstance(each, ShardedDTensor)]
+    if not sharded:
+        return
+    _refuse_torchao(optimizer)
+    for unit, group in owners_of(sharded):
+        # The copy is about to go stale, and an edit of it would then undo the step.
+        if unit.state is UnitState.UNSHARDED:
+            runtime, root = locate(unit)
+            runtime.settle(root, unit.bind_sharded_if_idle)
+        group.main.note_step()  # also here, since the step may not finish
+    layouts = [each._sharding for each in sharded]
+    state, earlier = vars(optimizer).get(_ALIGNED, (None, None))
+    if state is not optimizer.state or layouts != earlier:  # loading replaces the dictionary
+        _align_state(optimizer)
+        vars(optimizer)[_ALIGNED] = (optimizer.state, layouts)
+
+
+@compat.never_compiled
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    parameters = _parameters(optimizer)
+    for _, group in owners_of(parameters):
+        group.main.note_step()  # a closure may have gathered the weights since `_before_step`
+        if is_capturing(group.mesh.device):
+            group.main.mark_captured()
+    for each in parameters:
+        # An optimizer may hold `to_local()` of a parameter, which has counted an access.
+        is_plain = type(each) in (torch.Tensor, nn.Parameter) and each.layout is torch.strided
+        if is_plain and compat.local_accesses(each):
+            compat.count_local_access(each)
+
+
+def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _refuse_unused(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        attributes = vars(parameter)
+        if REPLACED in attributes and parameter.requires_grad:
+            raise RuntimeError(
+                f"This optimizer holds parameter {attributes[REPLACED]!r} from before it was "
+                "replaced (by fully_shard, unshard_model or an assignment), so the model "
+                "would not train. Build the optimizer afterwards."
+            )
+        if STANDS_FOR in attributes:
+            raise RuntimeError(
+                "This optimizer was built while parameters were gathered, and holds temporary "
+                "copies. Build it before the first forward, or after model.reshard()."
+            )
+
+
+def _refuse_torchao(optimizer: Optimizer) -> None:
+    """Its Adams compile their step and wrap their state as stock DTensors."""
+    if any(base.__module__ == "torchao.optim.adam" for base in type(optimizer).__mro__):
+        raise TypeError(
+            f"torchao's {type(optimizer).__name__} cannot train mfsdp's parameters, because it "
+            "assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.AdamW8bit."
+        )
+
+
+def _align_state(optimizer: Optimizer) -> None:
+    """State loaded as full or evenly cut tensors would otherwise be gathered on every step."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, ShardedDTensor) and parameter.ndim and isinstance(state, dict):
+            for key, value in state.items():
+                if isinstance(value, ShardedDTensor) and value.device_mesh != parameter.device_mesh:
+                    raise RuntimeError(
+                        f"This optimizer's {key!r} is on another mesh than its parameter. Pass "
+                        "every optimizer to reshard, or build a new one."
+                    )
+                is_like = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+                if is_like and getattr(value, "_sharding", None) != parameter._sharding:
+                    state[key] = shard_like(value, parameter._sharding)

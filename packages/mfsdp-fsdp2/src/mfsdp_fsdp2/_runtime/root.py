@@ -1,0 +1,244 @@
+"""An outermost sharded module: what happens once per model, per forward and per backward."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mfsdp_comm import Backend, CommunicationError
+
+from .._device.ordering import LastStream, is_capturing
+from .._device.slots import SlotPool
+from .._device.timing import Waits, waits_for
+from .._setup.materialization import check_materialized, share_new_buffers
+from .._setup.model_index import ChangeDetector, ModelIndex
+from .._setup.slot_plan import plan_slots
+from .._state.gradient import Gradient
+from .._state.group import Group
+from .._state.routes import Link, routes_for
+from .._state.unit import Pin, Unit, UnitState, living
+from . import agreement
+from .capture import Capture, check_reduced, refuse_part_of_pass
+from .reductions import Reductions
+from .resources import Resources
+from .schedule import Schedule
+
+OnGradient = Callable[[weakref.ref[Unit], Any], None]
+_SET_UP = "set-up of the model"
+
+
+class Root:
+    """It holds its units weakly. Call its methods through `Runtime.run`."""
+
+    def __init__(self, top: Unit, resources: Resources, waits: Waits | None = None) -> None:
+        self._top, self._units = weakref.ref(top), [weakref.ref(top)]
+        self._resources, self._device = resources, top.mesh.device
+        self.streams = resources.streams(self._device)
+        self.waits = waits or waits_for(self._device)
+        self.schedule = Schedule()
+        self.pools: dict[Backend, SlotPool] = {}
+        self._changes: ChangeDetector | None = None  # None: it must be set up
+        self._suffix: str | None = None  # of its operations' tags; None before the first set-up
+        self._capture = Capture()
+        self._last_stream = LastStream(self._device)
+        self._is_evaluating = False
+        self._post_optimizer_event: Any = None
+        self._finalizing = Reductions(Gradient.finish_finalizing)
+
+    def units(self) -> list[Unit]:
+        return living(self._units)
+
+    def groups(self) -> list[Group]:
+        return [group for unit in self.units() for group in unit.groups]
+
+    def gradients(self) -> list[Gradient]:
+        return _gradients_of(self.groups())
+
+    def invalidate(self) -> None:
+        """Have the next forward set the model up again."""
+        self._changes = None
+
+    def wait_before_next_forward(self, event: Any) -> None:
+        self._post_optimizer_event = event
+
+    # Forward
+
+    def begin_forward(self, on_gradient: OnGradient, trains: bool, votes: bool = False) -> None:
+        """Catch up with whatever the user did to the model since the last pass."""
+        units = self.units()
+        if any(unit.is_running for unit in units):
+            return
+        if captures := is_capturing(self._device):
+            self._capture.begin(self.groups(), self.pools.values(), self._is_set_up())
+        elif not self._capture.is_captured and any(p.is_captured for p in self.pools.values()):
+            self.invalidate()
+        self._last_stream.hand_over()
+        self._finalizing.finish()
+        if self._post_optimizer_event is not None:
+            self.streams.wait_event(self._post_optimizer_event)
+            self._post_optimizer_event = None
+        unsharded = [(u, Pin.USER in u.pins) for u in units if u.state is UnitState.UNSHARDED]
+        for unit in units:
+            unit.bind_sharded()
+            unit.drop_uncollected_gradients()  # of a backward that failed before it reached us
+        if not self._is_set_up():
+            self._set_up(on_gradient)
+        # Ranks may run different numbers of evaluations on weights that stay gathered.
+        all_ranks_are_here = votes or trains or captures or not self._is_evaluating
+        tag = f"start of forward{self._suffix}"
+        stale = agreement.stale_weights(self.groups(), all_ranks_are_here, tag, self.waits)
+        for unit in self.units():
+            unit.forget_copies(stale)
+        self._is_evaluating = not trains
+        for pool in self.pools.values() if all_ranks_are_here else ():
+            pool.rewind()
+        for unit, by_user in unsharded:
+            if by_user or unit.has_all_slots:
+                unit.pin(Pin.USER if by_user else Pin.STRATEGY)
+                unit.unshard()
+
+    def finish_reading_host(self) -> None:
+        """Gathers read offloaded weights on the host, where the user may now change them."""
+        if self._device.type != "cpu" and any(unit.settings.offload for unit in self.units()):
+            self.streams.wait_for_gathers_on_host()
+
+    # Backward
+
+    def begin_backward(self) -> None:
+        if self._suffix is None:
+            raise RuntimeError("The model was resharded after this forward. Run the forward again.")
+        if not self._capture.is_captured and is_capturing(self._device):
+            refuse_part_of_pass("a backward")
+        self._finalizing.finish()
+        for gradient in self.gradients():
+            gradient.begin_backward()
+
+    def end_backward(self, complete: Callable[[], None]) -> None:
+        """Agree on which parameters were used, reduce what is left, and set `.grad`.
+
+        Reading a gradient that the strategy leaves unreduced will call `complete`.
+        """
+        for unit in self.units():
+            unit.collect_gradients()
+        for mesh, groups in agreement.by_mesh(self.groups()).items():
+            gradients = _gradients_of(groups)
+            used = agreement.used_parameters(mesh, groups, self._end_tag, self.waits)
+            # A replay makes no read that could complete a gradient.
+            for gradient in _gradients_of(each for each in groups if each.main.is_captured):
+                gradient.reduce_completely()
+            for gradient in gradients:
+                gradient.reduce_if_due()
+            mesh.backend.step_finished()
+            for gradient, bits in zip(gradients, used, strict=True):
+                gradient.end_backward(bits, complete)
+        self.finish_reading_host()
+
+    def finalize_backward(self, complete: Callable[[], None]) -> Reductions:
+        """Reshard and start reducing, as the last backward would have with today's settings."""
+        self._finalizing.finish()
+        self._finalizing = Reductions(Gradient.finish_finalizing)
+        if self._suffix is None:  # no forward yet
+            return self._finalizing
+        for mesh, groups in agreement.by_mesh(self.groups()).items():
+            agreement.used_parameters(mesh, groups, self._end_tag, self.waits)  # compares settings
+        for unit in reversed(self.units()):
+            if unit.settings.strategy.reshards_after_backward:
+                unit.reshard()
+            if due := [each for each in unit.gradients() if each.is_due]:
+                self._finalizing.add(due, unit.settings.max_reductions)
+                for gradient in due:
+                    gradient.start_finalizing(complete)
+        return self._finalizing
+
+    def complete_gradients(self) -> None:
+        if is_capturing(self._device):
+            check_reduced(self.groups())
+        for gradient in self.gradients():
+            gradient.complete()
+
+    # Faults
+
+    def reset(self, discard_gradients: bool) -> None:
+        """From wherever an interruption left it, get ready for a new step."""
+        self._is_evaluating = False
+        if discard_gradients:
+            self._finalizing.discard()
+        for unit in self.units():
+            for gradient in unit.gradients():
+                if discard_gradients or gradient.is_lost:
+                    # If its backend broke, this model is lost, but others must still run.
+                    with contextlib.suppress(CommunicationError):
+                        gradient.discard()
+            if not unit.is_running:
+                unit.reset()
+
+    def abort(self, reason: str) -> None:
+        """A fault on one axis of a mesh would leave the ranks that wait on another hanging."""
+        for unit in self.units():
+            for mesh in (unit.mesh, *(group.mesh for group in unit.groups)):
+                mesh.abort(reason)
+
+    @property
+    def _end_tag(self) -> str:
+        return f"end of backward{self._suffix}"
+
+    def _is_set_up(self) -> bool:
+        return self._changes is not None and not self._changes.has_changed()
+
+    def _set_up(self, on_gradient: OnGradient) -> None:
+        """Check the model, and plan its slots. Collective; if cut short, it starts afresh."""
+        self._changes, top = None, self._top()
+        assert top is not None
+        index = _index_together(top)
+        self._units = list(map(weakref.ref, index.units))
+        self._capture.keep_memory(self.groups())
+        share_new_buffers(index, top.mesh)
+        for unit in index.units:
+            unit.reshard()
+            for gradient in unit.gradients():
+                gradient.complete()  # the parameters keep their `.grad`
+            unit.split_groups_by_dtype()
+        for backend in dict.fromkeys(group.mesh.backend for group in self.groups()):
+            if not (self._capture.is_captured and backend in self.pools):
+                self.pools[backend] = self._resources.pool(backend)
+        if self._suffix is None:
+            self._suffix = self._resources.model_suffix(top.mesh.control)
+        for unit in index.units:
+            unit.prepare([self._link(unit, group) for group in unit.groups], on_gradient)
+        for backend, pool in self.pools.items():
+            pool.provide(plan_slots(index.units, backend))
+        self._changes = ChangeDetector(index)
+
+    def _link(self, unit: Unit, group: Group) -> Link:
+        """Get a group's main weight ready, and choose what it communicates through. Collective."""
+        if self._capture.is_captured:
+            group.main.mark_captured()
+        group.main.pack()
+        assert group.main.shard is not None
+        # Replicas may have been initialized from different seeds since they were sharded.
+        group.mesh.take_first_rank(group.main.shard.flat, first_axis=group.mesh.depth)
+        part = f", group {unit.groups.index(group)}" if len(unit.groups) > 1 else ""
+        label, routes = f"{unit.name}{part}{self._suffix}", routes_for(group.mesh, unit.settings)
+        return Link(label, routes, self.pools[group.mesh.backend], self.streams, self.waits)
+
+
+def _index_together(top: Unit) -> ModelIndex:
+    """Raises on every rank unless the model is sound, and the same, on all."""
+    _ = top.mesh.backend  # raises on a rank outside the mesh
+    index, error = None, None
+    try:
+        index = ModelIndex(top)
+        check_materialized(index)
+    except (ValueError, RuntimeError) as caught:
+        error = caught
+    top.mesh.control.raise_together(error, _SET_UP)
+    assert index is not None
+    cure = "Build, shard and convert the model in the same way on every rank."
+    top.mesh.control.agree(index.describe(), _SET_UP, cure)
+    return index
+
+
+def _gradients_of(groups: Iterable[Group]) -> list[Gradient]:
+    return [group.gradient for group in groups if group.gradient is not None]

@@ -1,0 +1,1 @@
+"""Turns modules into units and groups, and checks a model before its first forward."""

@@ -1,0 +1,141 @@
+"""Matches a root's modules and parameters with its units, and notices when they change."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from .. import _compat as compat
+from .._state.parameter import BORROWED, REPLACED, Location, ManagedParameter
+from .._state.unit import Unit
+from .._tensor import ShardedDTensor
+from .checks import check_gradient_dtype, tied_across_units
+from .walk import Buffer, walk
+
+
+class ModelIndex:
+    """Names a root's units and parameters, and finds where each parameter is registered now.
+
+    Users tie, wrap and replace parameters after sharding. What we can follow, we do; anything
+    else raises here, before it could train differently on each rank.
+    """
+
+    def __init__(self, top: Unit) -> None:
+        self.units: list[Unit] = []
+        self.buffers: list[Buffer] = []
+        self.modules: list[nn.Module] = []
+        self._locations: list[tuple[str, Location, Unit]] = []
+        for visit in walk(top.modules(), enter_units=True):
+            unit = visit.unit
+            assert unit is not None
+            if unit is not visit.enclosing and unit not in self.units:
+                self.units.append(unit)
+                unit.place(repr(visit.prefix.removesuffix(".")), visit.enclosing)
+                unit.bind_sharded()
+            self.modules.append(visit.module)
+            self._locations += [(*each, unit) for each in visit.parameters()]
+            self.buffers += visit.buffers()
+        top.place(f"the root module ({type(self.modules[0]).__name__})", None)
+        self._match_parameters()
+
+    def describe(self) -> list[tuple[str, str]]:
+        """What ranks must agree on."""
+        lines = []
+        for unit in self.units:
+            subject = f"unit {unit.name}"
+            lines.append((subject, f"reshard_after_forward={unit.reshards_after_forward}"))
+            lines.append((subject, f"keep_unsharded_storage={unit.settings.keep_storage}"))
+            for each in unit.parameters():
+                tensor = each.sharded
+                text = (
+                    f"{tuple(tensor.shape)}, {tensor.dtype}, requires_grad={tensor.requires_grad}"
+                )
+                lines.append((f"parameter {each.name!r}", text))
+        return lines
+
+    def _match_parameters(self) -> None:
+        adopt_replacements(self.units)
+        owners = {
+            id(each.sharded): (each, unit) for unit in self.units for each in unit.parameters()
+        }
+        ignored = {id(table.get(key)) for unit in self.units for table, key in unit.ignored}
+        found: dict[ManagedParameter, list[tuple[str, Location]]] = {}
+        for name, location, unit in self._locations:
+            tensor = location.table[location.key]
+            if tensor is None or id(tensor) in ignored:
+                continue
+            if id(tensor) not in owners:
+                _refuse_unmanaged(name, tensor)
+            check_gradient_dtype(name, tensor)
+            parameter, owner = owners[id(tensor)]
+            if owner not in _enclosing(unit):
+                raise ValueError(tied_across_units(name, f"a parameter of {owner.name}"))
+            found.setdefault(parameter, []).append((name, location))
+        for parameter, _ in owners.values():
+            places = found.get(parameter, [])
+            name = places[0][0] if places else parameter.name
+            parameter.relocate(name, [location for _, location in places])
+
+
+class ChangeDetector:
+    """Notices when a model's modules or parameters change. It keeps no module alive."""
+
+    def __init__(self, index: ModelIndex) -> None:
+        self._modules = list(map(weakref.ref, index.modules))
+        self._parameters = [each for unit in index.units for each in unit.parameters()]
+        self._structure = self._present_structure()
+
+    def has_changed(self) -> bool:
+        return self._structure != self._present_structure()
+
+    def _present_structure(self) -> tuple[list[int], list[Any]]:
+        modules = [module for reference in self._modules if (module := reference()) is not None]
+        members = compat.parameters_and_children(modules)
+        sharded = [each.sharded for each in self._parameters]
+        return list(map(id, members)), [(tensor.dtype, tensor.is_cpu) for tensor in sharded]
+
+
+def adopt_replacements(units: list[Unit]) -> None:
+    """Follow `load_state_dict(assign=True)` and `module.weight = nn.Parameter(...)`."""
+    managed = {id(each.sharded) for unit in units for each in unit.parameters()}
+    for parameter in (each for unit in units for each in unit.parameters()):
+        present = [location.table.get(location.key) for location in parameter.locations]
+        replacements = [
+            tensor
+            for tensor in present
+            if isinstance(tensor, nn.Parameter)
+            and id(tensor) not in managed
+            and BORROWED not in vars(tensor)
+        ]
+        if replacements and len(replacements) < len(present):
+            raise ValueError(
+                f"Parameter {parameter.name!r} was tied when it was sharded, and has been replaced "
+                "in only some of its modules. Untie it before fully_shard."
+            )
+        if replacements:
+            parameter.adopt(replacements[0])
+
+
+def _refuse_unmanaged(name: str, tensor: torch.Tensor) -> NoReturn:
+    if BORROWED in vars(tensor):
+        raise RuntimeError(
+            f"A forward began outside the module given to full_parameters(), which holds {name!r}. "
+            "Pass it the whole model, or leave the context first."
+        )
+    if REPLACED in vars(tensor) or isinstance(tensor, ShardedDTensor):
+        raise ValueError(tied_across_units(name, "a parameter of another module"))
+    raise ValueError(
+        f"Parameter {name!r} was added after fully_shard, so nothing averages its gradient and "
+        "the ranks would drift apart. Add it before fully_shard, or call fully_shard on the "
+        "module that owns it."
+    )
+
+
+def _enclosing(unit: Unit) -> Iterator[Unit]:
+    yield unit
+    if (parent := unit.parent) is not None:
+        yield from _enclosing(parent)

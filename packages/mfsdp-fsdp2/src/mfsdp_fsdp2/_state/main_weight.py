@@ -1,0 +1,119 @@
+"""A rank's shard of a group's weights: the memory behind the sharded parameters."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from mfsdp_comm import DBuffer
+from mfsdp_layout import GlobalLayout
+
+from .. import _compat as compat
+from .._device.mesh import DataParallel
+from .parameter import ManagedParameter
+from .settings import Settings
+
+
+class Shard:
+    """One flat buffer in the layout's sharded state, and each parameter's rows within it."""
+
+    def __init__(
+        self,
+        layout: GlobalLayout,
+        parameters: Sequence[ManagedParameter],
+        mesh: DataParallel,
+        dtype: torch.dtype,
+        settings: Settings,
+    ) -> None:
+        states = mesh.sharded_states
+        self.flat = torch.zeros(
+            DBuffer.numel(layout, mesh.axes, states),
+            dtype=dtype,
+            device=settings.home(mesh.device),
+            pin_memory=settings.pin_memory and mesh.device.type != "cpu",
+        )
+        self.buffer = DBuffer(layout, mesh.axes, states, self.flat)
+        self.locals = [self.buffer.tensor(each.key).view(each.local_shape) for each in parameters]
+        # Rows cut along another dimension are stored in the parameter's order, not the layout's.
+        self.matches_layout = not any(each.dim for each in parameters)
+
+
+class Stamp(NamedTuple):
+    """Changes whenever the weights may have: by an optimizer, in place, or through `to_local()`."""
+
+    last_step: object
+    counters: tuple[int, ...]
+    addresses: list[int] | None  # None while the parameters are the shard's own views
+
+
+class MainWeight:
+    """Keeps a group's sharded parameters in one Shard, and copes when the user rebinds them."""
+
+    def __init__(
+        self,
+        layout: GlobalLayout,
+        parameters: Sequence[ManagedParameter],
+        mesh: DataParallel,
+        settings: Settings,
+    ) -> None:
+        self._layout, self._parameters = layout, parameters
+        self._mesh, self._settings = mesh, settings
+        self.shard: Shard | None = None
+        self.is_captured = False
+        self._last_step = object()
+
+    def note_step(self) -> None:
+        """Optimizer kernels that write through raw pointers move no version counter."""
+        self._last_step = object()
+
+    def mark_captured(self) -> None:
+        """A CUDA graph's replays change the weights unseen, so no two stamps may be equal."""
+        self.is_captured = True
+
+    def pack(self) -> None:
+        """Move the parameters into one buffer, unless they are there, or on another device."""
+        sharded = [each.sharded for each in self._parameters]
+        dtypes = {tensor.dtype for tensor in sharded}
+        home = self._settings.home(self._mesh.device).type
+        if not self._mesh.axes or len(dtypes) > 1 or any(t.device.type != home for t in sharded):
+            self.shard = None
+        elif self.shard is None or not self._is_packed() or self.shard.flat.dtype not in dtypes:
+            # Always new memory: the user may hold an alias of the old values.
+            shard = Shard(self._layout, self._parameters, self._mesh, dtypes.pop(), self._settings)
+            compat.foreach_copy(shard.locals, self._locals())
+            for tensor, local in zip(sharded, shard.locals, strict=True):
+                compat.set_local_tensor(tensor, local)
+            self.shard = shard
+        else:
+            for tensor, local in zip(sharded, self.shard.locals, strict=True):
+                compat.set_local_tensor(tensor, local)
+
+    def copy_into(self, target: DBuffer, stamp: Stamp) -> None:
+        if self.shard is not None and self.shard.matches_layout and stamp.addresses is None:
+            target.copy_(self.shard.buffer)
+            return
+        for parameter, local in zip(self._parameters, self._locals(), strict=True):
+            parameter.local_rows(target).copy_(local, non_blocking=True)
+
+    def stamp(self) -> Stamp:
+        locals_ = self._locals()
+        # Views of one buffer share its counters.
+        packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
+        watched = locals_[:1] if packed else locals_
+        counters = (*compat.versions(watched), *map(compat.local_accesses, watched))
+        last_step = object() if self.is_captured else self._last_step
+        return Stamp(last_step, counters, None if packed else _addresses(locals_))
+
+    def _locals(self) -> list[torch.Tensor]:
+        return [compat.local_tensor(each.sharded) for each in self._parameters]
+
+    def _is_packed(self) -> bool:
+        return self.shard is not None and _addresses(self._locals()) == _addresses(
+            self.shard.locals
+        )
+
+
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]

@@ -1,0 +1,322 @@
+"""What one `fully_shard` call manages."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from mfsdp_comm import CommunicationError
+from torch import nn
+
+from .. import _compat as compat
+from .._device.mesh import DataParallel
+from .._device.ordering import current_stream, wait_stream
+from .gradient import Gradient
+from .group import Group
+from .parameter import Location, ManagedParameter
+from .routes import Link
+from .settings import Settings
+from .strategy import WHOLE
+from .transitions import checked
+from .unsharded_weight import UnshardedWeight
+
+UNIT = "_mfsdp_unit"  # the attribute of a sharded module that holds its unit
+_OWNER = "_mfsdp_owner"  # the attribute of a sharded parameter that leads to its unit and group
+
+
+class UnitState(enum.Enum):
+    SHARDED = enum.auto()  # holds no slot
+    GATHERING = enum.auto()  # some groups hold slots, which may not be filled yet
+    GATHERED = enum.auto()  # all weights are in slots, but modules have the sharded parameters
+    UNSHARDED = enum.auto()  # modules have the unsharded parameters
+    SUSPENDED = enum.auto()  # modules have the copies of full_parameters(), and hooks do nothing
+
+
+_NEXT = {
+    UnitState.SHARDED: (UnitState.GATHERING, UnitState.SUSPENDED),
+    UnitState.GATHERING: (UnitState.GATHERED, UnitState.SHARDED),
+    UnitState.GATHERED: (UnitState.UNSHARDED, UnitState.GATHERING, UnitState.SHARDED),
+    UnitState.UNSHARDED: (UnitState.GATHERED,),
+    UnitState.SUSPENDED: (UnitState.SHARDED,),
+}
+
+
+class Pin(enum.Enum):
+    """A reason to stay gathered while no forward or backward of the unit is running."""
+
+    STRATEGY = enum.auto()  # it does not reshard after the pass that ran last
+    USER = enum.auto()  # unshard() was called
+    DOUBLE_BACKWARD = enum.auto()  # the graph that create_graph=True built reads the weights
+
+
+class Unit:
+    """Modules hold their unit and nothing here holds them, so a dropped model is freed at once."""
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        groups: list[Group],
+        mesh: DataParallel,
+        settings: Settings,
+        ignored: list[Location],
+    ) -> None:
+        self._modules = [weakref.ref(module) for module in modules]
+        self.groups, self.mesh, self.settings, self.ignored = groups, mesh, settings, ignored
+        self.name = type(modules[0]).__name__
+        self.state = UnitState.SHARDED
+        self.pins: set[Pin] = set()
+        self.weights: list[UnshardedWeight] = []  # the groups', once they are prepared
+        self._calls: set[object] = set()  # the forwards and backwards that are running
+        self._parent: weakref.ref[Unit] | None = None
+        self._forward_prefetch: list[weakref.ref[Unit]] = []
+        self._backward_prefetch: list[weakref.ref[Unit]] = []
+        self.moves_inputs = False  # to the device; a recomputation repeats what the forward did
+        self._gradient_task: int | None = None  # the backward whose gradients wait for collection
+        self._gradient_streams: set[torch.Stream | None] = set()  # that autograd made those on
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise RuntimeError(
+            "A sharded module cannot be copied or pickled. Copy it before fully_shard, turn it "
+            "back with unshard_model, or save its state_dict."
+        )
+
+    def __reduce__(self) -> NoReturn:
+        self.__deepcopy__({})
+
+    # Its place in the model
+
+    def modules(self) -> list[nn.Module]:
+        return [module for reference in self._modules if (module := reference()) is not None]
+
+    @property
+    def parent(self) -> Unit | None:
+        return self._parent() if self._parent else None
+
+    def outermost(self) -> Unit:
+        parent = self._parent and self._parent()
+        return parent.outermost() if parent else self
+
+    def place(self, name: str, parent: Unit | None) -> None:
+        self.name = name
+        if parent is not None:
+            self._parent = weakref.ref(parent)
+
+    def parameters(self) -> Iterator[ManagedParameter]:
+        for group in self.groups:
+            yield from group.parameters
+
+    def gradients(self) -> list[Gradient]:
+        return [group.gradient for group in self.groups if group.gradient is not None]
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        after_forward = self.settings.strategy.weights_after_forward
+        # A root's weights are the first that backward needs.
+        return self.parent is not None if after_forward is None else after_forward != WHOLE
+
+    @property
+    def forward_prefetch(self) -> list[Unit]:
+        return living(self._forward_prefetch)
+
+    @property
+    def backward_prefetch(self) -> list[Unit]:
+        return living(self._backward_prefetch)
+
+    def set_forward_prefetch(self, units: Iterable[Unit]) -> None:
+        self._forward_prefetch = list(map(weakref.ref, units))
+
+    def set_backward_prefetch(self, units: Iterable[Unit]) -> None:
+        self._backward_prefetch = list(map(weakref.ref, units))
+
+    def set_moves_inputs(self, moves: bool) -> None:
+        self.moves_inputs = moves
+
+    # Set-up
+
+    def split_groups_by_dtype(self) -> None:
+        self.groups = [part for group in self.groups for part in group.split_by_dtype()]
+
+    def prepare(
+        self, links: Sequence[Link], on_gradient: Callable[[weakref.ref[Unit], Any], None]
+    ) -> None:
+        """Call while sharded, with a link for each group. `on_gradient` gets each new gradient."""
+        reference = weakref.ref(self)
+        for group, link in zip(self.groups, links, strict=True):
+            group.prepare(link, functools.partial(on_gradient, reference))
+            owner = (reference, weakref.ref(group))
+            for parameter in group.parameters:
+                vars(parameter.sharded)[_OWNER] = owner
+        self.weights = [group.unsharded for group in self.groups if group.unsharded]
+
+    def move_to(self, mesh: DataParallel, groups: list[Group]) -> None:
+        """Take on a new layout. Call while sharded."""
+        self.mesh, self.groups, self.weights = mesh, groups, []
+
+    # Why it stays gathered
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._calls)
+
+    def begin_call(self, call: object) -> None:
+        self._calls.add(call)
+
+    def end_call(self, call: object) -> None:
+        self._calls.discard(call)
+
+    def pin(self, reason: Pin) -> None:
+        self.pins.add(reason)
+
+    def unpin(self, *reasons: Pin) -> None:
+        self.pins.difference_update(reasons)
+
+    # Its weights
+
+    @property
+    def has_all_slots(self) -> bool:
+        return all(weight.has_slot for weight in self.weights)
+
+    def start_gather(self, during: Unit | None = None) -> None:
+        if self._begin_gathering():
+            # Ranks compare what they are running too, so a unit that one skips is named at once.
+            occasion = f" during {during.name}" if during else ""
+            for weight in self.weights:
+                weight.start_gather(occasion)
+
+    def prefetch(self, during: Unit) -> None:
+        """Start gathering, but only into slots that are free anyway."""
+        if self._begin_gathering():
+            for weight in self.weights:
+                if not weight.has_slot and weight.has_room:
+                    weight.start_gather(f" during {during.name}")
+
+    def unshard(self) -> None:
+        """Give the modules the unsharded parameters, gathering them if need be."""
+        if self.state is UnitState.SUSPENDED:
+            raise RuntimeError(f"{self.name} cannot be gathered inside full_parameters().")
+        self.start_gather()
+        for weight in self.weights:
+            weight.finish_gather()  # even if unsharded already, since this may be another stream
+        if self.state is UnitState.GATHERING:
+            self._move(UnitState.GATHERED)
+        if self.state is UnitState.GATHERED:
+            self._move(UnitState.UNSHARDED)
+            for group in self.groups:
+                group.bind_unsharded()
+
+    def bind_sharded(self) -> None:
+        """Give the modules the sharded parameters back. Local; the weights stay gathered."""
+        if self.state is UnitState.UNSHARDED:
+            for weight in self.weights:
+                weight.bind_sharded()
+            self._move(UnitState.GATHERED)
+            for weight in self.weights:
+                weight.store_edits()
+
+    def bind_sharded_if_idle(self) -> None:
+        if not self._calls:
+            self.bind_sharded()
+
+    def reshard(self, reusable: bool = False) -> None:
+        """Give the slots back. With `reusable`, a gather may find the weights still there."""
+        self.pins.clear()
+        self._release(reusable)
+
+    def reshard_if_idle(self, reusable: bool = True) -> None:
+        if not (self._calls or self.pins):
+            self._release(reusable)
+
+    def forget_copies(self, stale: Collection[UnshardedWeight]) -> None:
+        """Call between passes, with the weights whose main weight has changed on any rank."""
+        if stale and self.state is UnitState.GATHERED and any(w in stale for w in self.weights):
+            self._move(UnitState.GATHERING)
+        for weight in self.weights:
+            weight.forget_copies(weight in stale)
+        if stale and not self.has_all_slots:
+            self.unpin(Pin.STRATEGY)
+
+    def suspend(self) -> None:
+        self._release(reusable=False)
+        self._move(UnitState.SUSPENDED)
+
+    def resume(self) -> None:
+        if self.state is UnitState.SUSPENDED:
+            self._move(UnitState.SHARDED)
+
+    def reset(self) -> None:
+        """From wherever an interruption left it, become sharded and trust no gathered copy."""
+        self.bind_sharded()
+        for weight in self.weights:
+            # If its backend broke, this model is lost, but others must still run.
+            with contextlib.suppress(CommunicationError):
+                weight.forget_copies(stale=True)
+        self.reshard()
+
+    def is_viewed_by(self, tensor: torch.Tensor) -> bool:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return False
+        local = compat.local_part(tensor)
+        return any(weight.is_viewed_by(local) for weight in self.weights)
+
+    # Its gradients
+
+    def note_gradient(self, task: int) -> bool:
+        """Autograd has made a gradient. Returns whether it is the first to wait, in this task."""
+        if self.mesh.device.type != "cpu":
+            self._gradient_streams.add(current_stream(self.mesh.device))
+        is_first, self._gradient_task = task != self._gradient_task, task
+        return is_first
+
+    def collect_gradients(self) -> None:
+        if self._gradient_task is not None:
+            self._gradient_task = None
+            is_foreign = any([wait_stream(each) for each in self._gradient_streams])
+            self._gradient_streams.clear()
+            reader = current_stream(self.mesh.device) if is_foreign else None
+            for group in self.groups:
+                group.collect_gradients(reader)
+
+    def drop_uncollected_gradients(self) -> None:
+        self._gradient_task = None
+        for weight in self.weights:
+            weight.take_gradients()
+
+    def _begin_gathering(self) -> bool:
+        if self.state is UnitState.SHARDED:
+            self._move(UnitState.GATHERING)
+        return self.state is UnitState.GATHERING
+
+    def _release(self, reusable: bool) -> None:
+        self.bind_sharded()
+        if self.state in (UnitState.GATHERING, UnitState.GATHERED):
+            for weight in self.weights:
+                weight.release(reusable)
+            self._move(UnitState.SHARDED)
+
+    def _move(self, state: UnitState) -> None:
+        self.state = checked(_NEXT, self.state, state, self.name)
+
+
+def unit_of(module: nn.Module) -> Unit | None:
+    unit: Unit | None = vars(module).get(UNIT)
+    return unit
+
+
+def units_in(module: nn.Module) -> list[Unit]:
+    return list(dict.fromkeys(filter(None, map(unit_of, module.modules()))))
+
+
+def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
+    """The prepared groups that hold any of `parameters`, each with its unit."""
+    owners = {id(owner): owner for each in parameters if (owner := vars(each).get(_OWNER))}
+    pairs = [(unit(), group()) for unit, group in owners.values()]
+    return [(unit, group) for unit, group in pairs if unit and group]
+
+
+def living(references: Sequence[weakref.ref[Unit]]) -> list[Unit]:
+    return [unit for reference in references if (unit := reference()) is not None]
