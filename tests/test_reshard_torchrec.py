@@ -26,7 +26,7 @@ if importlib.util.find_spec("torchrec") is None:
 import torchrec
 from mfsdp_reshard import _copier
 from mfsdp_reshard._bench import tables as bench_tables
-from mfsdp_reshard.torchrec import _state, _torchrec_compat, reshard
+from mfsdp_reshard.torchrec import _compat, _state, reshard
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
@@ -254,7 +254,7 @@ def faults():
     ]:
         with pytest.raises(LayoutError, match=message):
             reshard(model, plan)
-    stages = [(_torchrec_compat, "build"), (_copier.Copier, "keep"), (_state.Merge, "apply")]
+    stages = [(_compat, "build"), (_copier.Copier, "keep"), (_state.Merge, "apply")]
     for seed, (owner, name) in enumerate(stages):
         real = getattr(owner, name)
         broken = mock.Mock(side_effect=MemoryError("injected"))

@@ -24,7 +24,7 @@ NOT_NEEDED_LATER = {"_push_on_torch_dispatch_stack", "_internal"}
 
 def compat_file(package):
     source = ROOT / "packages" / package / "src" / package.replace("-", "_")
-    return source / ("_compat/__init__.py" if package == "mfsdp-fsdp2" else "_torch_compat.py")
+    return source / ("_compat/__init__.py" if package == "mfsdp-fsdp2" else "_compat.py")
 
 
 def compat_files(package):

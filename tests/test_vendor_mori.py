@@ -16,12 +16,12 @@ import torch
 from mfsdp_comm import CommunicationError
 from mfsdp_comm_mori import (
     MoriBackend,
+    _compat,
     _interface,
     _kernels,
     _machine,
     _nic_library,
     _nics,
-    _torch_compat,
 )
 from mori_node_stand_in import IONIC_SYMBOLS, IPV4, LINK_LOCAL, OLDER_FIRMWARE, Nic
 from mori_stand_in import installed
@@ -37,7 +37,7 @@ def node():
 
 
 def test_says_why_it_is_unavailable(tmp_path):
-    with mock.patch.object(_torch_compat, "has_amd_gpu", lambda: False):
+    with mock.patch.object(_compat, "has_amd_gpu", lambda: False):
         assert "needs an AMD GPU" in MoriBackend.unavailable_reason(CPU)
     with installed():
         assert MoriBackend.unavailable_reason(CPU) is None
@@ -46,7 +46,7 @@ def test_says_why_it_is_unavailable(tmp_path):
             assert "ROCM_PATH" in MoriBackend.unavailable_reason(CPU)
         with mock.patch.object(_machine, "shmem", side_effect=OSError("libpci.so.3: not found")):
             assert "libpci.so.3" in MoriBackend.unavailable_reason(CPU)
-        with mock.patch.object(_torch_compat, "rocm_version", lambda: "6.4.43482"):
+        with mock.patch.object(_compat, "rocm_version", lambda: "6.4.43482"):
             assert "ROCm 7.14.60850, and torch for ROCm 6.4" in MoriBackend.unavailable_reason(CPU)
         sys.modules["mori.ccl"] = None
         assert "pip install 'amd-mori" in MoriBackend.unavailable_reason(CPU)

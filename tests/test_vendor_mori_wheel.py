@@ -19,7 +19,7 @@ import mori_stand_in
 import pytest
 import torch
 from mfsdp_comm import CommunicationError
-from mfsdp_comm_mori import _kernels, _nic_library, _torch_compat
+from mfsdp_comm_mori import _compat, _kernels, _nic_library
 from mfsdp_comm_mori._drivers import build_driver
 from mfsdp_comm_mori._gatherer import Gatherer
 from mfsdp_comm_mori._settings import Settings, export
@@ -152,7 +152,7 @@ def test_a_huge_shard_goes_in_pieces_that_fit_a_packet(mori, native):
     shard_bytes = 128256 * 8192 * 4 // 2  # Llama-70B's embeddings in float32, on two ranks.
     driver, sizes = real_driver(Topology(1, 2), "auto", shard_bytes)
     output = torch.empty(2, shard_bytes, dtype=torch.uint8, device="meta")
-    with mock.patch.object(_torch_compat, "cuda", mori_stand_in.NoGpu()) as gpu:
+    with mock.patch.object(_compat, "cuda", mori_stand_in.NoGpu()) as gpu:
         gpu.Stream().cuda_stream = 7
         Gatherer(driver, 2, sizes.shard, output.device).start(output.view(-1), output[0])
     sent = [4 * call.args[2] for call in native.AllgatherSdmaHandle().prepare_sync.call_args_list]

@@ -14,7 +14,7 @@ from device_harness import DEVICE, device_mesh, on_devices
 from fsdp_harness import BF16, WIDTH
 from mfsdp_comm import CommunicationError, _collectives, open_backend, shared_backend
 from mfsdp_comm.testing import check_contract
-from mfsdp_comm_nccl import NcclBackend, RcclSdmaBackend, _torch_compat
+from mfsdp_comm_nccl import NcclBackend, RcclSdmaBackend, _compat
 from mfsdp_fsdp2 import summary
 from mfsdp_layout import TensorAtomic
 from nccl_stand_in import HOOK
@@ -306,7 +306,7 @@ def test_says_why_it_is_unavailable():
         assert "finds none. Use 'auto'" in NcclBackend.unavailable_reason(GPU)
     with nccl_stand_in.installed("AMD"):
         assert "Use 'rccl_sdma' or 'mori'" in NcclBackend.unavailable_reason(GPU)
-        with mock.patch.object(_torch_compat, "torch_release", lambda: (2, 11)):
+        with mock.patch.object(_compat, "torch_release", lambda: (2, 11)):
             assert "torch 2.12" in RcclSdmaBackend.unavailable_reason(GPU)
     with nccl_stand_in.installed("NVIDIA"):
         assert "Use 'nccl'" in RcclSdmaBackend.unavailable_reason(GPU)

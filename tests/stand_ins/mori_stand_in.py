@@ -26,12 +26,12 @@ import torch.distributed as dist
 from mfsdp_comm_mori import (
     MoriBackend,
     _backend,
+    _compat,
     _interface,
     _machine,
     _nic_library,
     _nics,
     _session,
-    _torch_compat,
 )
 from mori_node_stand_in import Node
 from vendor_rules import require
@@ -402,14 +402,14 @@ def _replacements(mori):
         "mori_version": lambda: node.mori_version,
     }
     if _simulator:
-        device = [(_torch_compat, {"DEVICE_TYPE": "sim", "_TRANSPORT": "sim:simcl"})]
+        device = [(_compat, {"DEVICE_TYPE": "sim", "_TRANSPORT": "sim:simcl"})]
     else:
         cpu = {"DEVICE_TYPE": "cpu", "gpu_number": lambda device: mori.gpu.current_device()}
         cpu["_TRANSPORT"] = "cpu:gloo"
-        device = [(_torch_compat, cpu), (MoriBackend, {"compare_before_issue": False})]
+        device = [(_compat, cpu), (MoriBackend, {"compare_before_issue": False})]
     return [
         *device,
-        (_torch_compat, gpu),
+        (_compat, gpu),
         (_machine, {**software, "_BOOT_ID": node.boot_id}),
         (_interface, {"_usable_interfaces": lambda: node.interfaces}),
         (_nics, {"_NICS": node.sysfs}),

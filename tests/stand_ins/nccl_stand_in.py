@@ -24,7 +24,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from mfsdp_comm_nccl import _torch_compat
+from mfsdp_comm_nccl import _compat
 from mfsdp_comm_nccl._symmetric import SymmetricBackend
 from torch.distributed.distributed_c10d import _world
 from vendor_rules import require
@@ -344,7 +344,7 @@ def installed(
 
     with (
         mock.patch.dict(os.environ, environment),
-        mock.patch.multiple(_torch_compat, **_gpu_build(nccl)),
+        mock.patch.multiple(_compat, **_gpu_build(nccl)),
         mock.patch.object(simulator().collectives.Communicator, "collective", _watching(nccl)),
         mock.patch.object(SymmetricBackend, "_open", open_and_note),
         mock.patch.object(socket, "gethostname", lambda: node),
@@ -383,7 +383,7 @@ def stay(name, options):
 
 
 def _gpu_build(nccl):
-    carrier_of = _torch_compat.nccl_of
+    carrier_of = _compat.nccl_of
     return {
         "cuda": nccl,
         "DEVICE_TYPE": "sim",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from mfsdp_comm_nccl import _native, _torch_compat
+from mfsdp_comm_nccl import _compat, _native
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="Needs a GPU build of torch.")
 
@@ -19,13 +19,13 @@ def test_torch_has_what_the_stand_in_plays():
     names = {"mem_allocator", "deregister_mem_pool", "supports_tensor_alloc", "_comm_ptr"}
     assert names <= set(dir(real))
     assert hasattr(real, "_is_initialized") or hasattr(real.Options(), "lazy_init")
-    assert _torch_compat.nccl_version() >= (2, 27)
+    assert _compat.nccl_version() >= (2, 27)
 
 
 def test_the_library_that_torch_loaded_is_asked_about_windows():
-    version = _torch_compat.nccl_version()
+    version = _compat.nccl_version()
     if not torch.version.hip:
-        found = hasattr(_torch_compat.linked_libraries(), "ncclCommQueryProperties")
+        found = hasattr(_compat.linked_libraries(), "ncclCommQueryProperties")
         assert found == (version >= (2, 29))
     assert _native.makes_windows(0, version) is None  # It refuses a null communicator.
 

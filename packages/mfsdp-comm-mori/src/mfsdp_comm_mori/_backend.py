@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import CommunicationError, Handle, Operation, TorchBackend
 
+from mfsdp_comm_mori import _compat as compat
 from mfsdp_comm_mori import _interface, _kernels, _machine, _nics, _session, _sizes
-from mfsdp_comm_mori import _torch_compat as compat
 from mfsdp_comm_mori._direct_outputs import note_allocation
 from mfsdp_comm_mori._gatherer import Gatherer
 from mfsdp_comm_mori._settings import LARGEST_GATHER, WORKSPACE, read_settings, waits_on_host

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mfsdp_comm_mori import _torch_compat as compat
+from mfsdp_comm_mori import _compat as compat
 from mfsdp_comm_mori._direct_outputs import DirectOutputs
 from mfsdp_comm_mori._drivers import Driver
 from mfsdp_comm_mori._sizes import ALIGNMENT, round_up

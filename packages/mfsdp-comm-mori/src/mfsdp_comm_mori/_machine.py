@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mfsdp_comm_mori import _torch_compat as compat
+from mfsdp_comm_mori import _compat as compat
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _PYTHONS_WITH_WHEELS = ((3, 10), (3, 12))

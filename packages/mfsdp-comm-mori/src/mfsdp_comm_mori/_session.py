@@ -12,8 +12,8 @@ import torch
 from mfsdp_comm import Backend, CommunicationError
 from mfsdp_comm.control import Control
 
+from mfsdp_comm_mori import _compat as compat
 from mfsdp_comm_mori import _machine, _settings
-from mfsdp_comm_mori import _torch_compat as compat
 from mfsdp_comm_mori._drivers import build_driver
 from mfsdp_comm_mori._gatherer import Gatherer
 from mfsdp_comm_mori._settings import HEAP_SIZE, Settings

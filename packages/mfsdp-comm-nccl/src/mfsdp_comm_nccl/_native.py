@@ -3,7 +3,7 @@
 import ctypes
 from typing import ClassVar
 
-from mfsdp_comm_nccl import _torch_compat as compat
+from mfsdp_comm_nccl import _compat as compat
 
 _NCCL_API_MAGIC = 0xCAFEBEEF
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from mfsdp_comm import Backend, CommunicationError, TorchBackend
 from mfsdp_comm.control import Control
 
+from mfsdp_comm_nccl import _compat as compat
 from mfsdp_comm_nccl import _native
-from mfsdp_comm_nccl import _torch_compat as compat
 from mfsdp_comm_nccl._environment import REGISTER_HOOK, Variable, is_on
 from mfsdp_comm_nccl._slab import Slab
 from mfsdp_comm_nccl._symmetric import SymmetricBackend

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import CommunicationError
 
+from mfsdp_comm_nccl import _compat as compat
 from mfsdp_comm_nccl import _native
-from mfsdp_comm_nccl import _torch_compat as compat
 from mfsdp_comm_nccl._environment import REGISTER_HOOK, Variable
 from mfsdp_comm_nccl._slab import Slab
 from mfsdp_comm_nccl._symmetric import SymmetricBackend, dotted

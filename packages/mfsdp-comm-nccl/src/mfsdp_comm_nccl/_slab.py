@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm_nccl import _torch_compat as compat
+from mfsdp_comm_nccl import _compat as compat
 
 _ALIGNMENT = 256  # NCCL's vectorized kernels need 16 bytes, and Blackwell's all-gather 256.
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import CommunicationError, Handle, Operation, TorchBackend
 
+from mfsdp_comm_nccl import _compat as compat
 from mfsdp_comm_nccl import _environment
-from mfsdp_comm_nccl import _torch_compat as compat
 from mfsdp_comm_nccl._environment import Variable
 from mfsdp_comm_nccl._slab import Slab, aligned
 

@@ -5,7 +5,7 @@ import time
 
 import torch.distributed as dist
 
-from mfsdp_comm._torch_compat import timeout_seconds
+from mfsdp_comm._compat import timeout_seconds
 
 _LONGEST_SLEEP = 0.005
 _CHECK_INTERVAL = 0.25

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from mfsdp_comm._compat import all_gather_single, reduce_scatter_single
 from mfsdp_comm._operation import Operation, as_bytes, flat
-from mfsdp_comm._torch_compat import all_gather_single, reduce_scatter_single
 
 
 class Started(NamedTuple):

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from mfsdp_comm import _errors, _registry
 from mfsdp_comm._backend import Backend
+from mfsdp_comm._compat import is_destroyed, is_fake, transports
 from mfsdp_comm._control.channel import Channel
 from mfsdp_comm._control.group import control_group
 from mfsdp_comm._errors import CommunicationError, PeerLeftError, SelectionError, list_by_rank
-from mfsdp_comm._torch_compat import is_destroyed, is_fake, transports
 
 _VARIABLES = ("MFSDP_BACKEND", "FSDP_ALL_GATHER_BACKEND")
 

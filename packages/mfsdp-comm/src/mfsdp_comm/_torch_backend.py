@@ -14,12 +14,12 @@ from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
+from mfsdp_comm._compat import collectives_issued, is_fake, transports
 from mfsdp_comm._control.channel import Channel
 from mfsdp_comm._control.group import ControlGroup, control_group
 from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
 from mfsdp_comm._journal import Journal, first_difference
 from mfsdp_comm._operation import Operation
-from mfsdp_comm._torch_compat import collectives_issued, is_fake, transports
 
 _WAIT_SLICE = timedelta(seconds=1)
 _SPIN_SECONDS = 0.05

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from mfsdp_comm.control import Control
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn

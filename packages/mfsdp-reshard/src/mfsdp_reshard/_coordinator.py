@@ -18,7 +18,7 @@ import torch.distributed as dist
 from mfsdp_comm import CommunicationError
 from mfsdp_comm.control import GroupChannel
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._errors import LayoutError, ReshardError, by_rank
 from ._metadata_cache import MetadataCache
 from ._outboxes import Outboxes

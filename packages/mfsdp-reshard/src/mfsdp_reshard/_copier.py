@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._aliasing import same_view
 from ._local_tensors import LocalTensors
 from ._planner.boxes import Box, extents, volume

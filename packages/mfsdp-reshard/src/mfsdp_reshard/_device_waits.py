@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._coordinator import Coordinator
 
 

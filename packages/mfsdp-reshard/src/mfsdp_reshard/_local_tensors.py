@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._errors import LayoutError
 from ._planner.boxes import Box, chunk, contains, extents, spell, whole
 from ._planner.manifest import Manifest, TensorMetadata

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _torch_compat as compat
+from . import _compat as compat
 from ._aliasing import refuse_aliases, span_bytes
 from ._local_tensors import PLAIN, LocalTensors, inspect
 

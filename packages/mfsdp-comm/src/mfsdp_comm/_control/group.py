@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from mfsdp_comm import _torch_compat as compat
+from mfsdp_comm import _compat as compat
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._control.address import Endpoint
 from mfsdp_comm._control.channel import Channel, neighbours

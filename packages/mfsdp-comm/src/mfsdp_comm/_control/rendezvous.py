@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm import _torch_compat as compat
+from mfsdp_comm import _compat as compat
 from mfsdp_comm._control import address
 from mfsdp_comm._control.address import Endpoint
 from mfsdp_comm._errors import CommunicationError, name_ranks

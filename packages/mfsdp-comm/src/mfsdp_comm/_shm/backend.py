@@ -13,6 +13,7 @@ from itertools import accumulate
 import torch
 
 from mfsdp_comm._backend import AddUp, Backend, Handle
+from mfsdp_comm._compat import is_fake
 from mfsdp_comm._control.group import control_group
 from mfsdp_comm._errors import SelectionError
 from mfsdp_comm._operation import Operation
@@ -27,7 +28,6 @@ from mfsdp_comm._shm.faults import Faults, Process
 from mfsdp_comm._shm.memory import Segment, SegmentTable, stride_for
 from mfsdp_comm._shm.queue import Plan, Queue, Transfer
 from mfsdp_comm._shm.transfers import Route, Steps, gather_staged
-from mfsdp_comm._torch_compat import is_fake
 from mfsdp_comm.host_memory import offer
 
 _PLANS_KEPT = 2048

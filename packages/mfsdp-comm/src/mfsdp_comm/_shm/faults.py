@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from mfsdp_comm import _errors
 from mfsdp_comm._backoff import Backoff
+from mfsdp_comm._compat import blocking_group, collectives_issued
 from mfsdp_comm._shm.control_block import DONE, ISSUED, STUCK, ControlBlock
-from mfsdp_comm._torch_compat import blocking_group, collectives_issued
 
 _WATCH_SECONDS = 1.0
 _DEADLOCK_SECONDS = 3.0

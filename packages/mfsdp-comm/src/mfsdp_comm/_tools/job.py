@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from mfsdp_comm._compat import FileStore, PrefixStore, Store, TCPStore
 from mfsdp_comm._launcher import LOOPBACK, Raised, RankDied, Returned, StartMethod, Workers
-from mfsdp_comm._torch_compat import FileStore, PrefixStore, Store, TCPStore
 
 _SECONDS_AFTER_FAILURE = 10.0
 

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mfsdp_comm._compat import COMPILER_MODULE
 from mfsdp_comm._launcher import Outcome, Raised, RankDied, Returned, Workers
 from mfsdp_comm.testing._rank import Surroundings, call, join_group, stack_file
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 _PRELOADED = [
     "torch",
-    "torch._dynamo",
+    COMPILER_MODULE,
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",

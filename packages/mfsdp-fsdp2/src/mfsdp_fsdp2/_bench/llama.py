@@ -16,7 +16,7 @@ def build_llama(workload: Workload, shard: Callable[[nn.Module], object] | None 
     if shard:
         shard_llama(model, shard)
     model.to_empty(device=workload.device)
-    model.rotation = model.rotation.to(workload.device)
+    model.move_rotation(workload.device)
     generator = None
     if workload.device == "cpu":
         generator = torch.Generator().manual_seed(0)
@@ -64,6 +64,10 @@ class Llama(nn.Module):
         frequencies = 10_000 ** -(torch.arange(0, head_size, 2, device="cpu") / head_size)
         angles = torch.outer(torch.arange(workload.tokens, device="cpu"), frequencies)
         self.rotation = torch.polar(torch.ones_like(angles), angles)[:, None]
+
+    def move_rotation(self, device: str) -> None:
+        """It is no buffer, so `to_empty` neither moves nor erases it."""
+        self.rotation = self.rotation.to(device)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.embedding(tokens[:, :-1])

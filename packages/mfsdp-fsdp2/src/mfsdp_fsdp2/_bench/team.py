@@ -14,6 +14,7 @@ from typing import TypeVar
 from mfsdp_comm.bench_support import Cluster, Raised, RankDied, Returned, Workers
 from mfsdp_comm.bench_support import Job as Place
 
+from .. import _compat as compat
 from .rank import Job, Rank
 
 Answer = TypeVar("Answer")
@@ -85,7 +86,7 @@ def require_room(jobs: list[Job], cluster: Cluster, cure: str, optimizer_states:
 def _start(job: Job, cluster: Cluster) -> Iterator[Team]:
     group_name = f"team {cluster.unique_name()}"
     # Optimizers import the compiler on first use, which takes as long as importing torch.
-    preload = [Rank.__module__, "torch._dynamo"]
+    preload = [Rank.__module__, compat.COMPILER_MODULE]
     # A child cannot use a GPU if anything that a fork server imported has looked for one.
     forks = cluster.device_type == "cpu"
     with tempfile.TemporaryDirectory() as folder:

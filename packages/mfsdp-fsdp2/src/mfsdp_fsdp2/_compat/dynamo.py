@@ -14,8 +14,9 @@ from torch.optim import optimizer
 _C: Any = torch._C
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
 
+COMPILER_MODULE = "torch._dynamo"
 # The modules whose frames lie between a function under `never_compiled` and its caller.
-DYNAMO_WRAPPERS = ("torch._dynamo", "torch._compile")
+DYNAMO_WRAPPERS = (COMPILER_MODULE, "torch._compile")
 
 
 def never_compiled(function: _FunctionT) -> _FunctionT:

@@ -14,7 +14,7 @@ from torchrec.distributed.types import (
 )
 
 from .._errors import LayoutError, some
-from . import _torchrec_compat as compat
+from . import _compat as compat
 
 _SHARDING_TYPES = ("table_wise", "column_wise", "row_wise")
 _KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")

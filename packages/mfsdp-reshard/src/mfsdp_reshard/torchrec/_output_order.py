@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torchrec import KeyedTensor
 
-from . import _torchrec_compat as compat
+from . import _compat as compat
 
 _ORDER = "_mfsdp_output_order"
 

@@ -9,7 +9,7 @@ from .._errors import LayoutError, by_rank
 from .._progress import Progress
 from .._report import Report
 from .._transfer import DEFAULT_STAGING_BYTES, transfer
-from . import _torchrec_compat as compat
+from . import _compat as compat
 from ._changes import Change, outline, read_changes
 from ._output_order import keep_output_order
 from ._state import Facts, Sides, apply_settings, facts_of

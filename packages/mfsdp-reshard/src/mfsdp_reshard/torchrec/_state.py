@@ -12,7 +12,7 @@ import torch
 
 from .._errors import LayoutError
 from .._local_tensors import Shards
-from . import _torchrec_compat as compat
+from . import _compat as compat
 from ._changes import Change
 
 Columns = tuple[int, int]

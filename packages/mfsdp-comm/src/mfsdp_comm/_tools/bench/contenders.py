@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from mfsdp_comm._backend import Backend
+from mfsdp_comm._compat import all_gather_single, reduce_scatter_single
 from mfsdp_comm._tools.trial import Trial
-from mfsdp_comm._torch_compat import all_gather_single, reduce_scatter_single
 
 Call = Callable[[], object]
 

@@ -34,6 +34,8 @@ from torch.distributed import distributed_c10d as c10d
 
 __all__ = ["FileStore", "PrefixStore", "Store", "TCPStore"]
 
+COMPILER_MODULE = "torch._dynamo"
+
 # Renamed in 2.13, where the old names warn.
 all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single: Any = (
