@@ -41,11 +41,11 @@ def reduce_scatter(
     group: dist.ProcessGroup, shard: torch.Tensor, full: torch.Tensor, op: Operation, gloo: bool
 ) -> Started:
     shard, full = _as_real(shard), _as_real(full)
+    if op.even and not gloo:
+        return Started([reduce_scatter_single(shard, full, group=group, async_op=True)])
     counts = [count * 2 for count in op.counts] if op.dtype.is_complex else list(op.counts)
     if gloo:
         return _scatter_then_sum(group, shard, full, counts)
-    if op.even:
-        return Started([reduce_scatter_single(shard, full, group=group, async_op=True)])
     parts = list(full.split(counts))
     return Started([dist.reduce_scatter(shard, parts, group=group, async_op=True)])
 
