@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 PRIVATE = re.compile(r"_(?!_|mfsdp)\w+")
@@ -69,7 +70,8 @@ def test_private_torch_names_are_used_only_in_compat():
     # Some of torch's, such as `_parameters`, are also names of our own fields.
     compat = "".join(path.read_text() for path in sources.keys() - outside.keys())
     torchs = set(re.findall(r"^ +torch\.\S*\.(_\w+)$", compat, re.M))
-    assert "_parameters" in torchs
+    assert "_local_tensor" in torchs
+    torchs |= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
 
     found = []
     for path, tree in outside.items():
