@@ -179,9 +179,10 @@ class MoriBackend(TorchBackend):
     def _warn_of_pieces(self, nbytes: int, capacity: int) -> None:
         if not self._warned:
             self._warned = True
+            mebibytes = _sizes.ceil_div(nbytes, 1 << 20)
             warnings.warn(
                 f"MORI's workspace holds {capacity} bytes and cannot grow, so a gather of {nbytes} "
-                f"runs in pieces, with an extra copy. Set {LARGEST_GATHER}={-(-nbytes >> 20)}M.",
+                f"runs in pieces, with an extra copy. Set {LARGEST_GATHER}={mebibytes}M.",
                 stacklevel=2,
             )
 

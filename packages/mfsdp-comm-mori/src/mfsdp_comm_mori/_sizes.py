@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 def sizes_for(largest_gather: int, topology: Topology, settings: Settings) -> Sizes:
     ranks = topology.ranks
-    shard = max(round_up(-(-largest_gather // ranks), ALIGNMENT), _SMALLEST_CAPACITY)
+    shard = max(round_up(ceil_div(largest_gather, ranks), ALIGNMENT), _SMALLEST_CAPACITY)
     shard = min(shard, LARGEST_PIECE)
     input_buffer, output_buffer = shard, ranks * shard
     if settings.is_compact(topology.nodes):
@@ -48,5 +48,9 @@ def sizes_for(largest_gather: int, topology: Topology, settings: Settings) -> Si
     return Sizes(shard, input_buffer, output_buffer, in_heap)
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(nbytes: int, multiple: int) -> int:
-    return -(-nbytes // multiple) * multiple
+    return ceil_div(nbytes, multiple) * multiple

@@ -1,7 +1,11 @@
-"""Where communication memory may start."""
+"""Where communication memory may start, and rounding up."""
 
 ALIGNMENT = 256  # Bytes.
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(value: int, multiple: int = ALIGNMENT) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple

@@ -9,6 +9,8 @@ from typing import ClassVar, Literal
 import torch
 from torch.nn import functional
 
+from mfsdp_comm._alignment import ceil_div
+
 VALUE_DTYPE = torch.float8_e4m3fn
 _LARGEST = 448.0  # of E4M3
 _LARGEST_EXPONENT = 8
@@ -55,7 +57,7 @@ class BlockFormat(ABC):
         (rows, columns), (height, width) = tensor.shape[-2:], self.block
         if rows % height or columns % width:
             tensor = functional.pad(tensor, (0, -columns % width, 0, -rows % height))
-        counts = (-(-rows // height), height, -(-columns // width), width)
+        counts = (ceil_div(rows, height), height, ceil_div(columns, width), width)
         return tensor.reshape(*tensor.shape[:-2], *counts)
 
 

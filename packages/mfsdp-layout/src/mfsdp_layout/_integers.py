@@ -18,7 +18,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def round_up(value: int, multiple: int = ALIGNMENT) -> int:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 def as_int(value: Any, what: str, minimum: int) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from mfsdp_comm._alignment import ceil_div
 from mfsdp_comm._backend import Backend, Handle
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
@@ -60,7 +61,7 @@ class Trial:
             words = self.whole.nbytes // 8 + 1
             noise = torch.empty(min(words, _NOISE_PERIOD), dtype=torch.int64)
             noise.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
-            noise = noise.to(self.whole.device).repeat(-(-words // len(noise)))
+            noise = noise.to(self.whole.device).repeat(ceil_div(words, len(noise)))
             return _bits(noise)[: self.whole.nbytes].view(self.whole.dtype)
         total = self._ramp(seed) * sum(map(_weight, range(self.world_size)))
         return self.own(total) if self.kind == "reduce_scatter" else total

@@ -1,6 +1,5 @@
 """The ways to train that the benchmark compares. To add one, add a row to `ENGINES`."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mfsdp_fsdp2
 
+from .._integers import ceil_div
 from .llama import build_llama
 from .workloads import Workload
 
@@ -80,7 +80,7 @@ def build_floor(workload: Workload, _backend: str | None) -> Trainer:
     """The work that no engine can avoid: forward, backward, and AdamW over one rank's share."""
     model = build_llama(workload)
     numel = sum(parameter.numel() for parameter in model.parameters())
-    share_numel = math.ceil(numel / dist.get_world_size())
+    share_numel = ceil_div(numel, dist.get_world_size())
     share = nn.Parameter(torch.randn(share_numel, device=workload.device))
     share.grad = torch.randn_like(share)
     return Trainer(model, adamw([share], workload), backend=None)

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import _compat as compat
+from .._integers import ceil_div
 
 
 class Cut(NamedTuple):
@@ -27,7 +28,7 @@ class Cut(NamedTuple):
 
 def stock_cut(mesh: DeviceMesh, mesh_dim: int, dim: int, length: int) -> Cut:
     ranks = mesh.size(mesh_dim)
-    chunk = -(-length // ranks)
+    chunk = ceil_div(length, ranks)
     bounds = tuple(min(rank * chunk, length) for rank in range(ranks + 1))
     return Cut((mesh_dim,), dim, bounds, stock=True)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from .._integers import ceil_div
 from .._tensor import Cut, Sharding
 
 # Elements updated at once. It bounds the fp32 temporaries; on a CPU they then stay in cache.
@@ -30,7 +31,7 @@ class Blocks:
         self._shape, self._size = shape, size
         _, length, _ = self._fold(shape)
         sizes = [1 if dim in self._dims else each for dim, each in enumerate(shape)]
-        sizes[self._dims[0]] = -(-length // size)
+        sizes[self._dims[0]] = ceil_div(length, size)
         self.scales_shape = torch.Size(sizes)
         self.scales_sharding = sharding and Sharding(
             sharding.mesh, self.scales_shape, tuple(map(self._cut_of_scales, cuts))
@@ -79,4 +80,6 @@ class Blocks:
                 f"{tuple(self._shape)} at {cut.bounds[1:-1]}, inside AdamW8bit's blocks of "
                 f"{self._size}. {cure}."
             )
-        return cut._replace(bounds=tuple(-(-bound * stride // self._size) for bound in cut.bounds))
+        return cut._replace(
+            bounds=tuple(ceil_div(bound * stride, self._size) for bound in cut.bounds)
+        )

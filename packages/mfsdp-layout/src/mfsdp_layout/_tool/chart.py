@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
+from .._integers import ceil_div
 from .._lane import Lane, rank_at
 from .._layout import GlobalLayout
 from .report import printable
@@ -119,7 +120,7 @@ def _shorten(text: str, limit: int) -> str:
 
 def _svg_ranks(left: int, top: int, height: int, ranks: int) -> Iterator[str]:
     """Shaded bands of one rank or more, each headed by the number of its first."""
-    stride = 1 << (math.ceil(ranks / (16 if ranks <= 1000 else 8)) - 1).bit_length()
+    stride = 1 << (ceil_div(ranks, 16 if ranks <= 1000 else 8) - 1).bit_length()
     yield _text(left - 8, top - 5, "rank", 'text-anchor="end" fill="#666666"')
     for band, rank in enumerate(range(0, ranks, stride)):
         x, width = (

@@ -26,9 +26,13 @@ def contains(outer: Box, inner: Box) -> bool:
     return all(a <= c and d <= b for (a, b), (c, d) in zip(outer, inner, strict=True))
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def chunk(size: int, chunks: int, index: int) -> tuple[int, int]:
     """The range that `torch.chunk` gives to `index`, which may be empty."""
-    step = -(-size // chunks)
+    step = ceil_div(size, chunks)
     return min(size, step * index), min(size, step * (index + 1))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from . import routes
-from .boxes import Box, contains, cut, volume
+from .boxes import Box, ceil_div, contains, cut, volume
 from .job import Job, Kind, Side, join
 from .manifest import decode
 
@@ -109,7 +109,7 @@ _Streams = dict[tuple[int, int], list[Segment]]
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 def plan_rank(payloads: Sequence[bytes], global_ranks: Sequence[int], rank: int) -> Schedule:

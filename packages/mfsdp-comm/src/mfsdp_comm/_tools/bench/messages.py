@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from mfsdp_comm._alignment import ceil_div
 from mfsdp_comm._tools.bench import llama_8b
 
 
@@ -28,7 +29,7 @@ def of_sizes(kinds: Sequence[str], sizes: Sequence[int], ranks: int) -> list[Mes
 def of_llama_8b(kinds: Sequence[str], ranks: int) -> list[Message]:
     """Weights travel in bf16, and gradients in fp32."""
     block, root = (
-        math.ceil(sum(map(math.prod, unit)) / ranks) for unit in (llama_8b.BLOCK, llama_8b.ROOT)
+        ceil_div(sum(map(math.prod, unit)), ranks) for unit in (llama_8b.BLOCK, llama_8b.ROOT)
     )
     messages = []
     for kind in kinds:
