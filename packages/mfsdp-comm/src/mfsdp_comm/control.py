@@ -109,15 +109,15 @@ class Control:
 
     def agree(
         self,
-        facts: Sequence[tuple[str, str]],
+        properties: Sequence[tuple[str, str]],
         tag: str,
         cure: str,
         kind: type[Exception] = ValueError,
     ) -> None:
         """Raise on every rank unless all have the same (subject, text) pairs, in the same order."""
-        digest = digest_of(json.dumps(facts).encode())
+        digest = digest_of(json.dumps(properties).encode())
         if self.union(0, tag, int.from_bytes(digest, "little")) is None:
-            raise kind(f"{first_difference(self.gather(facts, tag))} {cure}")
+            raise kind(f"{first_difference(self.gather(properties, tag))} {cure}")
 
     def raise_together(self, error: Exception | None, tag: str) -> None:
         """Raise on every rank if any has an error."""

@@ -74,15 +74,15 @@ class Relayout:
         # Under tensor parallelism each rank passes its own slice of a larger mesh.
         sliced = any(each.model_parallel for unit in self._units for each in unit.parameters())
         ranks = self._mesh and (self._mesh.shape if sliced else self._mesh.mesh.tolist())
-        facts = [f"mesh {ranks}", f"{len(self._optimizers)} optimizers"]
+        lines = [f"mesh {ranks}", f"{len(self._optimizers)} optimizers"]
         for _, group, infos in self._plans:
             for each, info in zip(group.parameters, infos, strict=True):
                 form = f"{tuple(each.sharded.shape)}, {each.sharded.dtype}, {info.placement}"
-                facts.append(f"parameter {self._name(each)!r} {form}")
+                lines.append(f"parameter {self._name(each)!r} {form}")
         for optimizer in self._optimizers:
             held = [self._names.get(id(p)) for g in optimizer.param_groups for p in g["params"]]
-            facts.append(f"{type(optimizer).__name__} over {held}")
-        return facts
+            lines.append(f"{type(optimizer).__name__} over {held}")
+        return lines
 
     def mesh_ranks(self) -> list[int]:
         """The ranks that this one will work with."""

@@ -88,14 +88,14 @@ def _refusing(action: Callable[[], T]) -> Callable[[], T]:
 
 def _agree(coordinator: Coordinator, move: "Relayout") -> int:
     """Refuse ranks that ask for different things. Returns the first that holds the model."""
-    facts = coordinator.vote("describing the request", _refusing(move.facts))
-    digest = hashlib.sha256("\n".join(facts).encode()).hexdigest()
+    request = coordinator.vote("describing the request", _refusing(move.facts))
+    digest = hashlib.sha256("\n".join(request).encode()).hexdigest()
     _, answers = coordinator.poll(
         "comparing requests", lambda: (None, [digest, move.mesh_ranks(), move.is_member])
     )
     digests, meshes, members = zip(*answers, strict=True)
     if len(set(digests)) > 1:
-        _, everyone = coordinator.poll("comparing requests", lambda: (None, facts))
+        _, everyone = coordinator.poll("comparing requests", lambda: (None, request))
         rows = itertools.zip_longest(*everyone, fillvalue="nothing more")
         differing = next(row for row in rows if len(set(row)) > 1)
         statements = by_rank(dict(zip(coordinator.global_ranks, differing, strict=True)))

@@ -25,7 +25,7 @@ class Team:
         mesh = shardings[0].mesh
         self._device = torch.device(mesh.device_type)
         self._group = _group_of(mesh)
-        self._matrices = _survey(shardings, self._group)
+        self._matrices = _describe_matrices(shardings, self._group)
         self._is_cut = any(matrix.is_cut for matrix in self._matrices)
         self._keys: list[int] = []
         self._buckets: list[Bucket] = []
@@ -41,8 +41,8 @@ class Team:
     def _plan(self, keys: list[int]) -> list[Bucket]:
         if keys != self._keys:
             matrices = {key: self._matrices[key] for key in keys if self._matrices[key].boxes}
-            facts = [(key, matrix.shape, matrix.boxes) for key, matrix in matrices.items()]
-            header = make_header(facts, self._device)
+            layout = [(key, matrix.shape, matrix.boxes) for key, matrix in matrices.items()]
+            header = make_header(layout, self._device)
             self._keys = keys
             self._buckets = [
                 Bucket(owners, self._matrices, header, self._group)
@@ -75,7 +75,7 @@ def _apply(updates: Exchange | None, steps: Steps) -> None:
             steps[key].apply(update)
 
 
-def _survey(shardings: Sequence[Sharding], group: dist.ProcessGroup) -> list[Matrix]:
+def _describe_matrices(shardings: Sequence[Sharding], group: dist.ProcessGroup) -> list[Matrix]:
     """Every rank's box of every matrix. Collective on a mesh of several dimensions."""
     mesh = shardings[0].mesh
     if mesh.ndim == 1:

@@ -12,7 +12,7 @@ from .._transfer import DEFAULT_STAGING_BYTES, transfer
 from . import _compat as compat
 from ._changes import Change, outline, read_changes
 from ._output_order import keep_output_order
-from ._state import Facts, Sides, apply_settings, facts_of
+from ._state import Sides, TableMetadata, apply_settings, metadata_of
 
 
 def reshard(
@@ -26,11 +26,11 @@ def reshard(
     is as it was. The other arguments are those of `transfer`.
     """
     coordinator = coordinator_of(_group_of(model))
-    changes, facts = _agree(coordinator, model, plan)
+    changes, metadata = _agree(coordinator, model, plan)
 
     def build() -> tuple[list[Any], Sides]:
         modules, sides = [], Sides()
-        for change, known in zip(changes, facts, strict=True):
+        for change, known in zip(changes, metadata, strict=True):
             modules.append(new := compat.build(model, *change))
             keep_output_order(change.module, new)
             apply_settings(new, known)
@@ -67,10 +67,12 @@ def _group_of(model: Any) -> Any:
         return None  # Not a TorchRec model, which `read_changes` tells every rank.
 
 
-def _agree(coordinator: Coordinator, model: Any, plan: Any) -> tuple[list[Change], list[Facts]]:
+def _agree(
+    coordinator: Coordinator, model: Any, plan: Any
+) -> tuple[list[Change], list[TableMetadata]]:
     def read() -> tuple[list[Change], Any]:
         changes = read_changes(model, plan)
-        return changes, [outline(changes), [facts_of(change.module) for change in changes]]
+        return changes, [outline(changes), [metadata_of(change.module) for change in changes]]
 
     changes, answers = coordinator.poll("reading the TorchRec plan", read)
     outlines = dict(zip(coordinator.global_ranks, (each for each, _ in answers), strict=True))
@@ -81,8 +83,8 @@ def _agree(coordinator: Coordinator, model: Any, plan: Any) -> tuple[list[Change
                 f"Ranks disagree on the plan for {table!r}:{by_rank(views)}\nPass the same plan "
                 "on every rank, such as one from the planner's collective_plan."
             )
-    facts: list[Facts] = [{} for _ in changes]
+    metadata: list[TableMetadata] = [{} for _ in changes]
     for _, theirs in answers:
-        for known, more in zip(facts, theirs, strict=True):
+        for known, more in zip(metadata, theirs, strict=True):
             known.update(more)
-    return changes, facts
+    return changes, metadata

@@ -16,7 +16,7 @@ from . import _compat as compat
 from ._changes import Change
 
 Columns = tuple[int, int]
-Facts = dict[str, Any]
+TableMetadata = dict[str, Any]
 """By table, in JSON: its tensors' dtypes and ranks, and its optimizer's settings."""
 
 
@@ -42,12 +42,12 @@ class Merge(NamedTuple):
             self.target.add_((part - first) * share)
 
 
-def facts_of(module: Any) -> Facts:
+def metadata_of(module: Any) -> TableMetadata:
     """What ranks that hold no shard of a table need to know of it."""
-    facts = {}
+    tables = {}
     for local in _locals(module):
         (group,) = local.kernel.fused_optimizer.param_groups
-        facts[local.table] = {
+        tables[local.table] = {
             "tensors": {
                 key: [str(tensor.dtype).removeprefix("torch."), tensor.ndim]
                 for key, tensor in local.tensors.items()
@@ -56,22 +56,22 @@ def facts_of(module: Any) -> Facts:
             "learning_rate": local.kernel.emb_module.get_learning_rate(),
             "steps": compat.step_count(local.kernel),
         }
-    return facts
+    return tables
 
 
-def apply_settings(module: Any, facts: Facts) -> None:
+def apply_settings(module: Any, tables: TableMetadata) -> None:
     for kernel in compat.fused_kernels(module):
         first, *others = (table.name for table in kernel.config.embedding_tables)
         for other in others:
-            if any(facts[other][key] != facts[first][key] for key in ("group", "learning_rate")):
+            if any(tables[other][key] != tables[first][key] for key in ("group", "learning_rate")):
                 raise LayoutError(
                     f"Tables {first!r} and {other!r} would share one fused optimizer, but theirs "
-                    f"now differ: {facts[first]['group']} and {facts[other]['group']}. Set them "
+                    f"now differ: {tables[first]['group']} and {tables[other]['group']}. Set them "
                     "alike, or give the tables different settings in apply_optimizer_in_backward."
                 )
-        kernel.fused_optimizer.param_groups[0].update(facts[first]["group"])
-        kernel.emb_module.set_learning_rate(facts[first]["learning_rate"])
-        compat.set_step_count(kernel, max(facts[name]["steps"] for name in (first, *others)))
+        kernel.fused_optimizer.param_groups[0].update(tables[first]["group"])
+        kernel.emb_module.set_learning_rate(tables[first]["learning_rate"])
+        compat.set_step_count(kernel, max(tables[name]["steps"] for name in (first, *others)))
 
 
 class Sides:
@@ -82,9 +82,9 @@ class Sides:
         self.destination: dict[str, Shards] = {}
         self.merges: list[Merge] = []
 
-    def add(self, change: Change, new: Any, facts: Facts) -> None:
+    def add(self, change: Change, new: Any, tables: TableMetadata) -> None:
         old_locals, new_locals = list(_locals(change.module)), list(_locals(new))
-        for table, known in facts.items():
+        for table, known in tables.items():
             config = compat.configs(new)[table]
             shape = (config.num_embeddings, config.embedding_dim)
             olds, news = (

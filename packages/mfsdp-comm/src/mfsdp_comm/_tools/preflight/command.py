@@ -14,9 +14,9 @@ from mfsdp_comm._tools import options
 from mfsdp_comm._tools.job import Job, device_count, launch
 from mfsdp_comm._tools.preflight.board import Board
 from mfsdp_comm._tools.preflight.hints import hints_of
+from mfsdp_comm._tools.preflight.node import MUST_MATCH, inspect_node
 from mfsdp_comm._tools.preflight.probe import ACROSS, SHARDS, WITHIN, Groups, Probe
 from mfsdp_comm._tools.preflight.report import Problem, Report, format_report
-from mfsdp_comm._tools.preflight.survey import MUST_MATCH, survey
 
 _SETUP = "versions, devices, interfaces and environment"
 _SILENT = Problem(
@@ -162,13 +162,13 @@ class Preflight:
         return probes
 
     def _compare_nodes(self, job: Job, board: Board, report: Report) -> None:
-        facts, problems = survey(job, self.backend, in_groups=self.shards is not None)
+        facts, problems = inspect_node(job, self.backend, in_groups=self.shards is not None)
         problems += self.shards.problems(job.world_size) if self.shards else []
         given = (self.nbytes and f"--size {self.nbytes}", self.hsdp and "--hsdp", self.shards)
         chosen = " ".join(map(str, filter(None, given))) or "none"
         facts = {"backend": self.backend, "device": job.device_type, "options": chosen, **facts}
         note = [job.node, facts if job.local_rank == 0 else None, problems]
-        notes = board.share("survey", note)
+        notes = board.share("nodes", note)
         # Nodes print the same report even if they were asked for different things.
         report.backend, report.device = (notes[0][1][name] for name in ("backend", "device"))
         report.nodes = {}

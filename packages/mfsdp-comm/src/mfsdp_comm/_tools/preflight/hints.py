@@ -15,7 +15,7 @@ class Hints(NamedTuple):
 def hints_of(name: str) -> Hints:
     try:
         backend = _registry.find(name)
-    except SelectionError:  # As for "auto". The survey reports any other.
+    except SelectionError:  # As for "auto". `inspect_node` reports any other.
         return Hints()
     defaults = Hints()._asdict().items()
     return Hints._make(getattr(backend, f"preflight_{field}", usual) for field, usual in defaults)

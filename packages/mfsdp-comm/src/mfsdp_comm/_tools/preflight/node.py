@@ -28,7 +28,7 @@ _NETWORK = Path("/sys/class/net")
 _RDMA = Path("/sys/class/infiniband")
 
 
-def survey(job: Job, backend: str, *, in_groups: bool) -> tuple[Facts, list[Problem]]:
+def inspect_node(job: Job, backend: str, *, in_groups: bool) -> tuple[Facts, list[Problem]]:
     backend_facts, problems = _backend(backend, job.device)
     variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLE_PREFIXES)}
     facts = _versions() | _devices(job) | _interfaces() | _rdma() | variables | backend_facts

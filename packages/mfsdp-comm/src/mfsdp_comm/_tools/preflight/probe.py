@@ -64,18 +64,18 @@ class Probe:
 
     def _attempt(self, job: Job) -> tuple[str | None, list[Problem]]:
         # Peers give up before we are killed, and can then say whom they were waiting for.
-        patience = self.seconds * 0.8
+        timeout = self.seconds * 0.8
         for variable in self.unset:
             os.environ.pop(variable, None)
         try:
-            job.join_group(self.ranks, self.name, patience)
+            job.join_group(self.ranks, self.name, timeout)
         except Exception as error:
             return None, [Problem(f"The ranks could not connect: {error}", _CHECK_NETWORK)]
         try:
             if self.also_open is not None:
                 name, groups = self.also_open
-                open_backend(name, _own_group(groups, patience), device=job.device).close()
-            group = _own_group(self.groups, patience) if self.groups else None
+                open_backend(name, _own_group(groups, timeout), device=job.device).close()
+            group = _own_group(self.groups, timeout) if self.groups else None
             backend = open_backend(self.backend, group, device=job.device)
             large = hints_of(self.backend).shard_bytes * backend.world_size
             faults = list(_faults(backend, self.nbytes or max(_USUAL_BYTES, large)))

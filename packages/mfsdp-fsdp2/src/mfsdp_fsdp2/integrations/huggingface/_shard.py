@@ -221,9 +221,9 @@ def _from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 def _shard_with_torch(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any]) -> None:
     """Stock FSDP2 keeps each rank's own values, so they are made equal first, a block at a time."""
-    facts = [(name, f"{each.dtype}{list(each.shape)}") for name, each in model.state_dict().items()]
+    state = [(name, f"{each.dtype}{list(each.shape)}") for name, each in model.state_dict().items()]
     cure = "Ranks built different models. Build the same one on every rank."
-    Control.of().agree(facts, "shard_model", cure)
+    Control.of().agree(state, "shard_model", cure)
     for module in model.modules():
         for key, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, key, _from_first_rank(buffer, mesh))
