@@ -1,5 +1,6 @@
 """DBuffers move between states as plain tensors would be cut, joined and summed."""
 
+import itertools
 import math
 
 import pytest
@@ -63,6 +64,29 @@ def test_every_transition_on_two_axes(case, backend):
     ranks(4).run(every_transition, case, backend)
 
 
+def redistribute_everywhere(case, backend):
+    shapes, placement = CASES[case]
+    layout, mesh = plan(shapes, 4, placement), init_device_mesh("cpu", (2, 2))
+    axes = [shared_backend(backend, mesh.get_group(dim)) for dim in (1, 0)]
+    partial = new_buffer(layout, axes, State.PARTIAL)
+    summed = [(State.SHARDED,) * depth + (State.REPLICATED,) * (2 - depth) for depth in range(3)]
+    halfway = [partial.states, (State.SHARDED, State.PARTIAL), (State.PARTIAL, State.REPLICATED)]
+    for route in itertools.product(halfway, summed, summed):
+        for name in shapes:
+            partial.tensor(name).copy_(values(shapes[name]) * (dist.get_rank() + 1))
+        buffer = partial
+        for states in route:
+            buffer = buffer.redistribute(states).wait()
+            assert buffer.states == states
+            if states in summed:
+                assert_holds(buffer, 1 + 2 + 3 + 4)
+
+
+@pytest.mark.parametrize("backend", ["shm", LateBackend])
+def test_redistribute_takes_every_route_on_two_axes(backend):
+    ranks(4).run(redistribute_everywhere, "two lanes", backend)
+
+
 def misuse():
     axes, layout = [shared_backend("torch")], plan(SMALL, 2, BlockAtomic(2))
     full = new_buffer(layout, axes, State.REPLICATED)
@@ -70,6 +94,9 @@ def misuse():
         (full.reduce_scatter, "is partial"),
         (full.all_reduce, "has none"),
         (full.shard.all_gather, "is replicated"),
+        (lambda: full.redistribute([State.PARTIAL]), "cannot become partial"),
+        (lambda: full.redistribute(full.states * 2), "one state for each of the 1 axes"),
+        (lambda: full.shard.clone().redistribute(full.states), "no room to gather into"),
         (lambda: full.shard.shard, "already sharded"),
         (lambda: full.copy_(full.shard), "same layout and rows"),
         (lambda: DBuffer(layout, axes, full.states, torch.empty(3)), "DBuffer.numel"),

@@ -97,11 +97,12 @@ def gather_shards(format, backend):
     for name, shape in SHAPES.items():
         rows = buffer.shard.values.rows(name)
         buffer.shard.quantize_(name, matrix(*shape)[rows.start : rows.stop])
-    buffer.all_gather().wait()
-    for name, shape in SHAPES.items():
-        values, scales = format.quantize(matrix(*shape))
-        assert_same_bytes(buffer.values.tensor(name), values)
-        assert_same_bytes(buffer.scales.tensor(name), scales)
+    other = QuantizedDBuffer.in_storage(*contents, storage.clone())
+    for whole in buffer.all_gather().wait(), other.shard.redistribute([State.REPLICATED]).wait():
+        for name, shape in SHAPES.items():
+            values, scales = format.quantize(matrix(*shape))
+            assert_same_bytes(whole.values.tensor(name), values)
+            assert_same_bytes(whole.scales.tensor(name), scales)
     return sum(0 < len(buffer.shard.values.rows(name)) < SHAPES[name][0] for name in SHAPES)
 
 

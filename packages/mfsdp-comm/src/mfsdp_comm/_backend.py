@@ -264,7 +264,9 @@ class Backend(ABC):
 
     def _fail(self, error: _Error) -> _Error:
         """Abort because of `error`, and return it for the caller to raise."""
-        self.abort(_errors.describe(error))
+        # A rank without peers cannot fall out of step, so it goes on after Ctrl-C.
+        if self.world_size > 1 or isinstance(error, Exception):
+            self.abort(_errors.describe(error))
         return error
 
     def _leave(self, failure: str, reason: str | None) -> None:

@@ -135,7 +135,7 @@ class Control:
         try:
             return collective()
         except BaseException as error:
-            for axis in self._axes:
+            for axis in self._axes if self.size > 1 else ():
                 axis.abort(_errors.describe(error))
             raise
 

@@ -88,7 +88,7 @@ class Channel:
                 return [payload] * self._size
             return self.gather(payload, header)
         except BaseException as error:
-            self.leave(_errors.describe(error))
+            self._abort_round(error)
             raise
 
     def union(self, mask: int, digest: bytes, header: bytes) -> int | None:
@@ -100,7 +100,7 @@ class Channel:
             assert total is not None
             return _masks.unpack(total)
         except BaseException as error:
-            self.leave(_errors.describe(error))
+            self._abort_round(error)
             raise
 
     # A caller of these two must `leave` if they raise.
@@ -209,6 +209,10 @@ class Channel:
         if round_number == _OUTSIDE_ROUNDS:
             return self._waiting or self._begun > self._finished or not self.usable
         return self._begun >= round_number
+
+    def _abort_round(self, error: BaseException) -> None:
+        if self._links:
+            self.leave(_errors.describe(error))
 
     def _expect_frame(self, link: Link) -> Message:
         return link.receive(self._frame_tag, _FRAME.size)

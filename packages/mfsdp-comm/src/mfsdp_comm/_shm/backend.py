@@ -159,6 +159,8 @@ class ShmBackend(Backend):
         return plan
 
     def _exchange(self, payload: bytes, header: bytes) -> list[bytes]:
+        if self.world_size == 1:
+            return [payload]
         payloads: list[bytes] = []
         note = pack_note(header, NO_SEGMENT, len(payload), payload[:INLINE_BYTES])
 

@@ -71,6 +71,10 @@ class Queue:
         _queues[id(self)] = self
 
     def submit(self, plan: Plan, buffers: object) -> Task:
+        if not self._control.peers:
+            # Nothing to wait for, and so no queue that Ctrl-C could leave half updated.
+            deque(plan.transfer(0, True) or (), maxlen=0)
+            return Task(self, -1, plan.header)
         index = self._issued
         self._issued = index + 1
         task = Task(self, index, plan.header)
