@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mfsdp_comm.control import Control, GroupChannel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
@@ -107,7 +108,9 @@ def _together(model: nn.Module, occasion: str) -> Iterator[None]:
         error = caught
     except SafetensorError as caught:
         error = ValueError(f"{occasion} failed: {caught}")
-    units_in(model)[0].mesh.control.raise_together(error, occasion)
+    # Not over the model's backends: after Ctrl-C or a fault has broken them, saving matters most.
+    channels = [GroupChannel(axis.group) for axis in units_in(model)[0].mesh.axes]
+    Control(*channels).raise_together(error, occasion)
 
 
 def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
