@@ -35,6 +35,7 @@ END_TO_END = [
         )
     ),
 ]
+INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
 
@@ -44,10 +45,10 @@ nox.options.default_venv_backend = "none"
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests, except those of `end_to_end`. Arguments go to pytest."""
+    """Run the tests, except `end_to_end` and `interruptions`. Arguments go to pytest."""
     prepare_tests(session)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    ignored = (f"--ignore={path}" for path in (BENCHMARK_LAUNCHES, *END_TO_END))
+    ignored = (f"--ignore={path}" for path in (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END))
     session.run(BIN / "pytest", *ignored, *session.posargs)
 
 
@@ -56,6 +57,13 @@ def end_to_end(session: nox.Session) -> None:
     """Test the manual, the demo, Hugging Face and jobs on two hosts. Arguments go to pytest."""
     prepare_tests(session)
     session.run(BIN / "pytest", *END_TO_END, *session.posargs)
+
+
+@nox.session
+def interruptions(session: nox.Session) -> None:
+    """Raise KeyboardInterrupt at each line of the engine in turn. Arguments go to pytest."""
+    prepare(session, "pytest", "pytest-timeout")
+    session.run(BIN / "pytest", INTERRUPTIONS, *session.posargs)
 
 
 def prepare_tests(session: nox.Session) -> None:
