@@ -9,6 +9,7 @@ from device_training import twins_on_device
 from fsdp_harness import Net, Twins, square_loss
 from interrupting import moments, sweep
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
 
 
 def a_step(twins):
@@ -67,3 +68,16 @@ def test_a_second_thread_on_one_group_is_refused(hook):
     handle.remove()
     assert ["Another thread" in str(each) for each in refusals] == [True]
     twins.train(1)
+
+
+class CheckpointedOnTheHost(Net):
+    def forward(self, x):
+        def block(x):
+            return self.blocks[0](x).cpu()
+
+        return self.head(checkpoint(block, self.first(x), use_reentrant=True).to(DEVICE))
+
+
+@on_devices(2)
+def test_a_backward_nested_on_the_cpus_thread_is_no_second_thread():
+    twins_on_device(lambda: CheckpointedOnTheHost(1)).train(2)

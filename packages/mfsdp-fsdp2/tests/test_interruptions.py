@@ -1,10 +1,12 @@
 """Signals in the middle of a pass: the main weights are saved, and training goes on."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -20,9 +22,9 @@ from fsdp_harness import (
     shard_blocks,
     square_loss,
 )
-from mfsdp_comm import CommunicationError
+from mfsdp_comm import CommunicationError, _collectives
 from mfsdp_comm.testing import RankPool
-from mfsdp_fsdp2 import MXFP8, fully_shard, save_safetensors
+from mfsdp_fsdp2 import MXFP8, _safetensors, fully_shard, save_safetensors
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import fsdp
@@ -33,9 +35,14 @@ def small():
     return Net(2)
 
 
-def interrupt(*_):
+def interrupt(*_, **__):
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(5)
+
+
+def assert_exported(folder):
+    found = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+    torch.testing.assert_close(found, dict(seeded().state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [{"mp_policy": BF16}, {"quantize": MXFP8()}], ids=str)
@@ -74,10 +81,92 @@ def export_after_a_broken_wait(backend, folder):
         with pytest.raises(KeyboardInterrupt):
             model(batch())
     save_safetensors(model, folder)
-    found = {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-    torch.testing.assert_close(found, dict(seeded().state_dict()), rtol=0, atol=0)
+    assert_exported(folder)
     with pytest.raises(CommunicationError, match="KeyboardInterrupt"):
         model(batch())
+
+
+def export_when_out_of_step(folder):
+    model = shard_blocks(seeded(), backend="torch")
+    square_loss(model, batch(), 0).backward()
+    start = _collectives.all_gather
+
+    def stop(*arguments):
+        if dist.get_rank() == 1:
+            start(*arguments)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(_collectives, "all_gather", stop), pytest.raises(KeyboardInterrupt):
+        model(batch())
+    with pytest.raises(CommunicationError, match="a collective that only some ranks have issued"):
+        save_safetensors(model, folder)
+
+
+def test_an_export_on_a_group_that_is_out_of_step_raises_at_once(tmp_path):
+    with RankPool(2) as pool:
+        pool.run(export_when_out_of_step, tmp_path)
+
+
+def export_twice(folder):
+    model = shard_blocks(seeded())
+    with (
+        mock.patch.object(_safetensors, "save_file", interrupt),
+        pytest.raises((KeyboardInterrupt, CommunicationError)) as caught,
+    ):
+        save_safetensors(model, folder)
+    assert "KeyboardInterrupt" in repr(caught.value)
+    save_safetensors(model, folder)
+    assert_exported(folder)
+
+
+def test_an_interrupted_export_can_be_repeated(tmp_path):
+    with RankPool(2) as pool:
+        pool.run(export_twice, tmp_path)
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "zero2", "zero1"])
+@on_ranks()
+def test_reset_iter_state_reunites_ranks_that_stopped_at_different_lines(strategy):
+    twins = Twins(strategy=strategy).train(1)
+    hook = interrupt if dist.get_rank() == 0 else lambda _: None
+    handle = twins.model.head.weight.register_post_accumulate_grad_hook(hook)
+    with contextlib.suppress(KeyboardInterrupt):
+        square_loss(twins.model, batch(), 0).backward()
+    handle.remove()
+    twins.model.reset_iter_state()
+    twins.zero_grad()
+    twins.train(2)
+
+
+@pytest.mark.parametrize("backend", ["torch", "shm"])
+@on_ranks(1)
+def test_a_lone_rank_goes_on_after_an_exception_on_return_from_any_c_call(backend):
+    """That is where Python runs signal handlers, even in the middle of a line."""
+    twins, seen = Twins(lambda: Net(1), backend=backend).train(2), set()
+
+    def time_out(frame, event, _):
+        place = (frame.f_code, frame.f_lasti)
+        if event == "c_return" and "mfsdp_" in frame.f_code.co_filename and place not in seen:
+            seen.add(place)
+            raise TimeoutError
+
+    while True:
+        count = len(seen)
+        try:
+            sys.setprofile(time_out)
+            square_loss(twins.model, batch(), 0).backward()
+        except TimeoutError:
+            pass
+        finally:
+            sys.setprofile(None)
+        with torch.device("meta"):
+            assert torch.empty(1).is_meta and torch.is_grad_enabled()
+        twins.zero_grad()
+        twins.backward()
+        twins.assert_gradients()
+        if len(seen) == count:
+            break
+    assert count > 100
 
 
 @pytest.mark.parametrize("keep_vars", [False, True])

@@ -3,15 +3,28 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 import torch.distributed as dist
-from fsdp_harness import BF16, Twins, assert_same_rows, batch, on_ranks, spy, square_loss
-from mfsdp_comm import shared_backend
+from fsdp_harness import (
+    BF16,
+    Block,
+    Twins,
+    assert_same_rows,
+    batch,
+    on_ranks,
+    seeded,
+    sgd,
+    square_loss,
+)
+from mfsdp_fsdp2 import fully_shard, load_safetensors, save_safetensors
 from torch.distributed.device_mesh import DeviceMesh
 
 
+def new_mesh():
+    return DeviceMesh.from_group(dist.new_group(), "cpu")
+
+
 def twins_on_a_new_group(**options):
-    return Twins(mesh=DeviceMesh.from_group(dist.new_group(), "cpu"), **options)
+    return Twins(mesh=new_mesh(), **options)
 
 
 def in_another_thread(action):
@@ -91,33 +104,55 @@ def test_threads_may_take_turns():
 
 
 @on_ranks()
-def test_a_step_regathers_only_the_weights_that_its_optimizer_holds():
-    twins, other = Twins(strategy="zero2").train(1), Twins()
-    twins.evaluate()
-    other.train(1)
-    with pytest.MonkeyPatch.context() as patch:
-        gathers = spy(patch, shared_backend(), "all_gather")
-        twins.evaluate()
-    assert not gathers
+def test_a_root_on_its_own_group_still_shares_its_blocks_group():
+    def shard(model):
+        for block in model.blocks:
+            fully_shard(block)
+        fully_shard(model, mesh=new_mesh())
+
+    twins, other = Twins(shard=shard).train(1), Twins(shard=shard).train(1)
+
+    def intrude():
+        with pytest.raises(RuntimeError, match="Another thread"):
+            other.evaluate()
+
+    during("forward", twins, intrude)
 
 
-class RawSGD(torch.optim.Optimizer):
-    """Like a fused kernel, it moves no version counter."""
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@on_ranks()
+def test_a_second_thread_may_not_save_load_or_shard(phase, tmp_path):
+    twins = Twins().train(1)
+    save_safetensors(twins.model, tmp_path)
 
-    def __init__(self, parameters):
-        self.arrays = [each.detach().numpy() for each in parameters]
-        super().__init__(parameters, {})
+    def try_each():
+        for use in (save_safetensors, load_safetensors, lambda *_: fully_shard(Block())):
+            with pytest.raises(RuntimeError, match="Another thread"):
+                use(twins.model, tmp_path)
 
-    def step(self):
-        for array in self.arrays:
-            array *= 0.5
+    during(phase, twins, try_each)
+
+
+@on_ranks(1)
+def test_a_second_thread_may_not_run_a_model_that_is_being_saved(tmp_path):
+    twins, refusals = Twins().train(1), []
+
+    def intrude(*_):
+        with ThreadPoolExecutor(1) as pool:
+            refusals.append(pool.submit(twins.evaluate).exception(60))
+
+    handle = twins.model.register_state_dict_pre_hook(intrude)
+    save_safetensors(twins.model, tmp_path)
+    handle.remove()
+    assert ["Another thread" in str(each) for each in refusals] == [True]
+    in_another_thread(twins.evaluate)
 
 
 @on_ranks()
-def test_a_step_on_local_tensors_reaches_the_next_forward():
-    twins = Twins(strategy="zero2")
-    with torch.no_grad():
-        ours = RawSGD([each.to_local() for each in twins.model.parameters()])
+def test_a_step_in_one_thread_makes_no_other_thread_gather():
+    twins, plain = twins_on_a_new_group(strategy="zero2").train(1), seeded()
     twins.evaluate()
-    ours.step(), RawSGD(list(twins.plain.parameters())).step()
-    twins.evaluate()
+    if dist.get_rank() == 0:
+        in_another_thread(sgd(plain.parameters()).step)
+    for _ in range(2 - dist.get_rank()):
+        twins.evaluate()

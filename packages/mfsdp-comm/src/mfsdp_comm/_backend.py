@@ -264,8 +264,9 @@ class Backend(ABC):
 
     def _fail(self, error: _Error) -> _Error:
         """Abort because of `error`, and return it for the caller to raise."""
-        # A rank without peers cannot fall out of step, so it goes on after Ctrl-C.
-        if self.world_size > 1 or isinstance(error, Exception):
+        # A rank without peers cannot fall out of step, so it goes on after a signal. The faults of
+        # transports are all RuntimeErrors.
+        if self.world_size > 1 or isinstance(error, RuntimeError):
             self.abort(_errors.describe(error))
         return error
 

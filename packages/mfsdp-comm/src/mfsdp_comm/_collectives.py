@@ -1,5 +1,6 @@
 """Our collectives in terms of torch.distributed's. Arguments are checked and not empty."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,17 +59,24 @@ def _scatter_then_sum(
     group: dist.ProcessGroup, shard: torch.Tensor, full: torch.Tensor, counts: list[int]
 ) -> Started:
     """Gloo's own reduce-scatter all-reduces a copy: twice the traffic, and equal counts only."""
-    with torch.inference_mode(False):
+    with _inference_mode(False):
         received = full.new_empty(len(counts) * shard.numel())
     sizes = [shard.numel()] * len(counts)
     work = dist.all_to_all_single(received, full, sizes, counts, group=group, async_op=True)
     parts = received.view(len(counts), shard.numel())
 
     def finish() -> None:
-        with torch.inference_mode(shard.is_inference()):
+        with _inference_mode(shard.is_inference()):
             torch.sum(parts, dim=0, dtype=shard.dtype, out=shard)
 
     return Started([work], finish)
+
+
+def _inference_mode(enabled: bool) -> contextlib.AbstractContextManager[object]:
+    """Only where it changes anything, since a signal inside it can leave autograd turned off."""
+    if enabled == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(enabled)
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

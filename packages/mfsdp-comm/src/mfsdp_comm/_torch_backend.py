@@ -1,7 +1,5 @@
 """The `torch` backend: torch.distributed moves the data, and a control channel names faults."""
 
-import weakref
-from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -14,19 +12,14 @@ from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
-from mfsdp_comm._compat import collectives_issued, is_fake, transports
-from mfsdp_comm._control.channel import Channel
-from mfsdp_comm._control.group import ControlGroup, control_group
-from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
+from mfsdp_comm._compat import is_fake, transports
+from mfsdp_comm._control.group import control_group
+from mfsdp_comm._errors import CommunicationError, SelectionError, readable
 from mfsdp_comm._journal import Journal, first_difference
 from mfsdp_comm._operation import Operation
 
 _WAIT_SLICE = timedelta(seconds=1)
 _SPIN_SECONDS = 0.05
-
-# By group and device type, counted up before and after each collective that backends issue. So it
-# is odd if one was cut short.
-_issue_marks: "weakref.WeakKeyDictionary[ControlGroup, Counter[str]]" = weakref.WeakKeyDictionary()
 
 
 class TorchBackend(Backend):
@@ -51,33 +44,16 @@ class TorchBackend(Backend):
         self._journal = None if (self._on_gloo if chosen is None else chosen) else Journal()
 
     def _open(self) -> None:
-        control = control_group(self.group)
+        control = self._control_group = control_group(self.group)
         self._channel = control.new_channel()
-        self._marks = _issue_marks.setdefault(control, Counter())
         self._device_type = self.device.type
         # On the common channel, so that no peer waits on ours before this rank can abort it.
-        self._check_group_is_in_step(control.common_channel())
+        control.check_in_step(control.common_channel(), self.device)
         if self._transport is None:
             raise SelectionError(
                 f"the process group ({dist.get_backend_config(self.group)}) cannot carry "
                 f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
             )
-
-    def _check_group_is_in_step(self, channel: Channel) -> None:
-        """A collective that only some ranks issued before a fault would pair with our first."""
-        header = b"counting earlier collectives"
-        marks = set(channel.exchange(b"%d" % self._marks[self._device_type], header))
-        if len(marks) > 1 or int(marks.pop()) % 2:
-            # Torch's count is exact, but may also differ because of the job's own sends.
-            issued = channel.exchange(b"%d" % collectives_issued(self.group, self.device), header)
-            if len(set(issued)) > 1:
-                counts = [f"{int(count)} operations" for count in issued]
-                raise CommunicationError(
-                    "an earlier fault left the process group with a collective that only some "
-                    "ranks have issued. Make a new process group, or restart the job. Issued:"
-                    + list_by_rank(dict(zip(self.global_ranks, counts, strict=True)))
-                )
-        self._marks[self._device_type] = 0
 
     def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
         padded = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.device)
@@ -144,9 +120,9 @@ class TorchBackend(Backend):
         # The fake process group, whose results mean nothing, refuses unequal counts.
         idle = not any(op.counts) or (self._transport == "fake" and not op.even)
         try:
-            self._marks[self._device_type] += 1
+            self._control_group.mark_issue(self._device_type)
             started = Started([]) if idle else start(self.group, *arguments)
-            self._marks[self._device_type] += 1
+            self._control_group.mark_issue(self._device_type)
         except BaseException as error:
             self._fail(error)
             raise

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from mfsdp_comm import _errors
@@ -40,6 +41,10 @@ class GroupChannel:
     def exchange(self, payload: bytes, *, tag: str = "") -> list[bytes]:
         """Every rank's `payload`, by rank."""
         return self._channel.exchange(payload, make_header("exchange", tag))
+
+    def check_in_step(self, device: torch.device) -> None:
+        """Raise if a backend's fault left the process group unusable for `device`. Collective."""
+        self._control.check_in_step(self._channel, device)
 
     def connect(self, peers: Collection[int], tag: str) -> Any:
         """A new gloo backend that reaches only `peers`, which must list this rank. Collective."""

@@ -75,6 +75,7 @@ def fully_shard(
     with compat.NoGradGuard():
         dims = split_dims(mesh, dp_mesh_dims)
         main = opener(mesh, *dims, holds_parameters=dp_mesh_dims is not None)
+    with runtime_for(main).claim(), compat.NoGradGuard():
         error = None
         try:
             modules = _outermost_modules(module)
@@ -117,16 +118,20 @@ def fully_shard(
         main.control.agree(description + managed.describe(), "fully_shard", cure)
         real = managed.names_with_values(main)
         managed.share_buffers(main, real)
-        runtime = runtime_for(main, *{each.mesh: None for each in managed.parameters})
+        # A child's groups have all joined its own mesh's runtime already.
+        meshes = [each.mesh for each in managed.children] + [p.mesh for p in managed.parameters]
+        runtime = runtime_for(main, *meshes)
         arguments = (managed.parameters, real, settings, runtime.resources.owner_loads)
         groups = runtime.run(None, shard_parameters, *arguments)
     unit = Unit(modules, groups, main, settings, managed.ignored)
+    runtime.renew_root(unit)
     for child in managed.children:
-        runtime_for(child.mesh).forget(child)
+        runtime.renew_root(child)
         child.place(child.name, unit)
     Hooks(unit).attach(modules, managed.modules)
     for each in modules:
-        each.__class__ = sharded_class(type(each))
+        plain: type = type(each)
+        each.__class__ = sharded_class(plain)
     watch_optimizers()
     return module
 

@@ -337,9 +337,9 @@ def _reshard(unit: Unit) -> None:
 
 
 def _start_unshard(unit: Unit) -> None:
-    root = _root(unit)
+    runtime, root = locate(unit)
     if not compat.in_backward():
-        root.begin_forward(backward.gradient_arrived, trains=False, votes=True)
+        root.begin_forward(runtime.resources, backward.gradient_arrived, trains=False, votes=True)
     unit.start_gather()
     unit.pin(Pin.USER)
     if not unit.outermost().is_running:  # otherwise the end of the pass does

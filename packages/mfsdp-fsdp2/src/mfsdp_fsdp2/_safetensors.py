@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from . import _compat as compat
-from ._state.unit import units_in
+from ._runtime.runtime import runtime_spanning
+from ._state.unit import Unit, units_in
 from ._tensor import ShardedDTensor, shard_like
 
 _INDEX = "model.safetensors.index.json"
 _EXPORTED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LARGEST_FILE = 4 * 2**30
+_Together = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def load_safetensors(
@@ -37,8 +40,12 @@ def load_safetensors(
     the files have are passed over. Returns the names of the model's tensors that were not loaded.
     """
     units = _units(model, "load_safetensors")
-    with contextlib.ExitStack() as files:
-        with _together(model, "load_safetensors"):
+    with (
+        _agreeing(units, "load_safetensors") as together,
+        runtime_spanning(units).claim(),
+        contextlib.ExitStack() as files,
+    ):
+        with together():
             stored = _open_all(Path(path), files)
             _check_match(_aliases(model), stored, strict, path)
         for unit in units:
@@ -49,7 +56,7 @@ def load_safetensors(
             for buffer in model.buffers():
                 buffer.data = buffer.to(units[0].mesh.device)
         missing = []
-        with _together(model, "load_safetensors"), torch.no_grad():
+        with together(), torch.no_grad():
             for names, tensor in _aliases(model):
                 name = next((name for name in names if name in stored), None)
                 if name is None:
@@ -68,15 +75,22 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     weights are stored once. An earlier export in `folder` is replaced only when all are written.
     """
     units = _units(model, "save_safetensors")
+    with _agreeing(units, "save_safetensors") as together, runtime_spanning(units).claim():
+        _save(model, units, Path(folder), together)
+
+
+def _save(model: nn.Module, units: list[Unit], folder: Path, together: _Together) -> None:
     tensors = {names[0]: tensor for names, tensor in _aliases(model)}
     meshes = [tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor)]
     writes = dist.get_rank() == min(int(mesh.mesh.min()) for mesh in [units[0].mesh.mesh, *meshes])
-    folder, files = Path(folder), _split_into_files(tensors, units[0].mesh.size)
-    with _together(model, "save_safetensors"):
+    files = _split_into_files(tensors, units[0].mesh.size)
+    with together():
         if unset := [name for name, tensor in tensors.items() if tensor.is_meta]:
             raise ValueError(f"{unset[0]!r} is on the meta device, so there is nothing to save.")
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
+    for axis in units[0].mesh.axes:  # or the gathers below would hang
+        GroupChannel(axis.group).check_in_step(axis.device)
     for file, names in files.items():
         whole = {}
         for name in names:
@@ -84,23 +98,35 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             if writes:
                 whole[name] = tensor.to("cpu", copy=True).contiguous()
-        with _together(model, "save_safetensors"):
+        with together():
             if writes:
                 save_file(whole, folder / f"{file}.partial", metadata={"format": "pt"})
-    with _together(model, "save_safetensors"):
+    with together():
         if writes:
             _commit(folder, files, sum(map(_nbytes, tensors.values())))
 
 
-def _units(model: nn.Module, caller: str) -> list[Any]:
+def _units(model: nn.Module, caller: str) -> list[Unit]:
     if units := units_in(model):
         return units
     raise ValueError(f"{caller} needs a model that mfsdp's fully_shard has sharded.")
 
 
 @contextlib.contextmanager
-def _together(model: nn.Module, occasion: str) -> Iterator[None]:
-    """If the block fails on any rank, it fails on all."""
+def _agreeing(units: list[Unit], occasion: str) -> Iterator[_Together]:
+    """Yields a way to make blocks that fail on all ranks if they fail on any."""
+    # Not over the model's backends: after Ctrl-C or a fault has broken them, saving matters most.
+    channels = [GroupChannel(axis.group) for axis in units[0].mesh.axes]
+    try:
+        yield functools.partial(_together, Control(*channels), occasion)
+    except BaseException as error:
+        for channel in channels:  # peers may be waiting for this rank
+            channel.abort(f"{type(error).__name__} in {occasion}: {error}")
+        raise
+
+
+@contextlib.contextmanager
+def _together(control: Control, occasion: str) -> Iterator[None]:
     error: Exception | None = None
     try:
         yield
@@ -108,9 +134,7 @@ def _together(model: nn.Module, occasion: str) -> Iterator[None]:
         error = caught
     except SafetensorError as caught:
         error = ValueError(f"{occasion} failed: {caught}")
-    # Not over the model's backends: after Ctrl-C or a fault has broken them, saving matters most.
-    channels = [GroupChannel(axis.group) for axis in units_in(model)[0].mesh.axes]
-    Control(*channels).raise_together(error, occasion)
+    control.raise_together(error, occasion)
 
 
 def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:

@@ -17,7 +17,7 @@ from . import _compat as compat
 from ._device.mesh import DataParallel, open_mesh, split_dims
 from ._live_state import Manifest, Role, StateToTransfer, describe
 from ._runtime.hooks import idle_units
-from ._runtime.runtime import locate, run_for, runtime_for
+from ._runtime.runtime import locate, run_for, runtime_spanning
 from ._setup.groups import meta_group
 from ._setup.managed_modules import ParameterInfo, placements_by_name
 from ._state.group import Group
@@ -149,13 +149,12 @@ class Relayout:
                 for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
                     new.take_over(old)
                 groups[move.unit].append(move.new)
-            # New roots, since all that ranks had agreed on may now concern other ranks.
-            tops = {top: locate(top) for top in self._units if top.parent is None}
             for unit in self._units:
                 unit.move_to(self._meshes[unit], groups[unit])
-            for top, (runtime, root) in tops.items():
-                runtime.forget(top)
-                runtime_for(top.mesh).root(top, root.waits)
+            # New roots, since all that ranks had agreed on may now concern other ranks.
+            runtime = runtime_spanning(self._units)
+            for unit in self._units:
+                runtime.renew_root(unit, unit.root.waits)
             self._state.commit()
 
     def _name(self, parameter: ManagedParameter) -> str:

@@ -127,6 +127,7 @@ class Channel:
         if not self._links:
             return value
         self._begun += 1
+        self._raise_if_deserted(header)  # a frame from before the rank left may be waiting
         if not self._frames:
             self._frames = {link.peer: (self._expect_frame(link), 1) for link in self._links}
         key = _masks.digest_of(key)
@@ -251,9 +252,7 @@ class Channel:
         backoff, roll_call = Backoff(self._group, _SPIN_SECONDS, self._hops), None
         while not message.arrived:
             check_due = backoff.pause()
-            for departure in self._left():
-                if departure.finished < self._begun:
-                    raise self._error_for(departure, header)
+            self._raise_if_deserted(header)
             if not check_due:
                 continue
             self._monitor.probe()
@@ -267,6 +266,12 @@ class Channel:
                     ranks = [self.global_ranks[rank] for rank in absent or [link.peer]]
                     raise _errors.stalled(ranks, header, timeout)
         link.finish(message)
+
+    def _raise_if_deserted(self, header: bytes) -> None:
+        """Raise if a rank has left without finishing the present round."""
+        for departure in self._left():
+            if departure.finished < self._begun:
+                raise self._error_for(departure, header)
 
     def _left(self) -> tuple[Departure, ...]:
         return self._monitor.departures.get(self.number, ()) if self._monitor else ()

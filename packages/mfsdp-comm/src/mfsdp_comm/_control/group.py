@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import os
 import threading
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from mfsdp_comm import _compat as compat
@@ -16,6 +18,7 @@ from mfsdp_comm._control.channel import Channel, neighbours
 from mfsdp_comm._control.link import Link
 from mfsdp_comm._control.monitor import Monitor
 from mfsdp_comm._control.rendezvous import Rendezvous, could_not_connect
+from mfsdp_comm._errors import CommunicationError, list_by_rank
 
 
 class ControlGroup:
@@ -33,6 +36,7 @@ class ControlGroup:
         self._monitor = None if alone else Monitor(group.rank(), self._connect_tree)
         self._common: Channel | None = None
         self._last_number = -1
+        self._issue_marks: Counter[str] = Counter()  # by device type
 
     def common_channel(self) -> Channel:
         """Each rank meets a failure of this channel once, and then gets the next."""
@@ -51,6 +55,29 @@ class ControlGroup:
         numbers = self.common_channel().exchange(b"%d" % self._last_number, b"opening a channel")
         self._last_number = max(map(int, set(numbers))) + 2
         return Channel(self.group, self._monitor, self._last_number)
+
+    def mark_issue(self, device_type: str) -> None:
+        """Call before and after issuing a torch collective. An odd count shows one cut short."""
+        self._issue_marks[device_type] += 1
+
+    def check_in_step(self, channel: Channel, device: torch.device) -> None:
+        """Raise if a fault left a collective that only some ranks issued. Collective.
+
+        The next collective on the process group would pair with it.
+        """
+        header = b"counting earlier collectives"
+        marks = set(channel.exchange(b"%d" % self._issue_marks[device.type], header))
+        if len(marks) > 1 or int(marks.pop()) % 2:
+            # Torch's count is exact, but may also differ because of the job's own sends.
+            issued = channel.exchange(b"%d" % compat.collectives_issued(self.group, device), header)
+            if len(set(issued)) > 1:
+                counts = [f"{int(count)} operations" for count in issued]
+                raise CommunicationError(
+                    "an earlier fault left the process group with a collective that only some "
+                    "ranks have issued. Make a new process group, or restart the job. Issued:"
+                    + list_by_rank(dict(zip(channel.global_ranks, counts, strict=True)))
+                )
+        self._issue_marks[device.type] = 0
 
     def connect(self, channel: Channel, peers: Collection[int], header: bytes) -> Any:
         """A new gloo backend for bulk data, connected to `peers` only, which must list this rank.

@@ -1,6 +1,7 @@
 """Every private PyTorch name that this package uses, and every difference between versions.
 
 The rest of the package reaches them as `compat.NAME`, whichever file here defines them.
+Only `frames` is imported by name.
 """
 
 # ruff: noqa: E402, F403 (the check must come before the imports that could fail)
@@ -30,6 +31,7 @@ require_names(
     torch._C._get_accelerator
     torch._C._get_dispatch_mode
     torch._C._is_alias_of
+    torch._C._is_torch_function_all_disabled
     torch._C._len_torch_dispatch_stack
     torch._C._set_grad_enabled
     torch._C._storage_Use_Count

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,14 +17,6 @@ NO_GRAPH_TASK = -1
 
 def in_backward() -> bool:
     return graph_task_id() != NO_GRAPH_TASK
-
-
-def is_backward_frame(frame: FrameType) -> bool:
-    """Whether this is where `backward()` and `grad()` hand over to autograd's engine."""
-    return frame.f_code.co_name == _ENGINE_ENTRY
-
-
-_ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__name__
 
 
 def after_graph_task(callback: Callable[[], None]) -> None:

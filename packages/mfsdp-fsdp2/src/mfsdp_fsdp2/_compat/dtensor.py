@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +16,22 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from .dynamo import never_compiled
+from .storage import mark_exposed
 
 StridedShard = _StridedShard
 _SLOT = vars(DTensor)["_local_tensor"]
 _read_slot = _SLOT.__get__
-
-# A DTensor's own rows. Unlike `to_local()`, this records nothing for autograd.
-local_tensor: Callable[[DTensor], torch.Tensor] = operator.attrgetter("_local_tensor")
 _read_uncompiled: Callable[[DTensor], Any] = never_compiled(lambda tensor: tensor._local_tensor)
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """A DTensor's own rows. Unlike `to_local()`, this records nothing."""
+    try:
+        local: torch.Tensor = _read_slot(tensor)
+    except AttributeError:
+        tensor._provide_local()  # type: ignore[attr-defined]
+        local = _read_slot(tensor)
+    return local
 
 
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:
@@ -81,12 +88,10 @@ class DTensorBase(DTensor):
     def _read_local(self) -> Any:
         if is_dynamo_compiling():  # it cannot trace the slot
             return _read_uncompiled(self)
-        try:
-            return _read_slot(self)
-        except AttributeError:
-            pass
-        self._provide_local()
-        return _read_slot(self)
+        local = local_tensor(self)
+        if type(local) is torch.Tensor:  # optimizers written for FSDP2 write through this field
+            mark_exposed(local)
+        return local
 
     # With `__getattr__` instead, torch.compile would misread `.grad`.
     _local_tensor: Any = property(_read_local, _SLOT.__set__, _SLOT.__delete__)

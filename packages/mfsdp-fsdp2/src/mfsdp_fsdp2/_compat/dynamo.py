@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
-from torch.optim import optimizer
 
 _C: Any = torch._C
 _FunctionT = TypeVar("_FunctionT", bound=Callable[..., Any])
@@ -40,14 +37,6 @@ def break_graph(what: str) -> NoReturn:
 def run_uncompiled(what: str) -> None:
     if is_tracing_operation():
         break_graph(what)
-
-
-def in_optimizer_step() -> bool:
-    """Whether the caller runs inside the wrapper that calls an optimizer's step hooks."""
-    return any(
-        "wrapper" in frame.f_code.co_name and frame.f_code.co_filename == optimizer.__file__
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
 
 
 def mark_managed(module: torch.nn.Module, managed: bool) -> None:

@@ -19,29 +19,41 @@ class NoGradGuard:
     devices, and selective checkpointing, which expects a recomputation to repeat each operation.
     """
 
-    __slots__ = ("_entered", "_grad_enabled")
+    __slots__ = ("_functions", "_grad_enabled", "_inference", "_modes")
 
     def __init__(self) -> None:
         self._grad_enabled = torch.is_grad_enabled()
-        self._entered: list[tuple[Any, Any]] = []
+        self._functions: Any = None
+        self._inference: Any = None
+        self._modes: list[tuple[Any, Any]] = []
 
     def enter(self) -> None:
-        contexts: list[Any] = [_C.DisableTorchFunction()]
+        # A signal can land right after any call. So these two are recorded first, and `exit` asks
+        # torch whether they took effect.
+        if not _C._is_torch_function_all_disabled():
+            self._functions = _C.DisableTorchFunction()
+            self._functions.__enter__()
         if torch.is_inference_mode_enabled():
-            contexts.append(torch.inference_mode(False))
+            self._inference = torch.inference_mode(False)
+            self._inference.__enter__()
         if _C._len_torch_dispatch_stack() and _selective_checkpoint_active():
-            contexts.append(_python_dispatch._disable_current_modes())
+            self._enter_mode(_python_dispatch._disable_current_modes())
         if BYPASSES_SUBCLASSES:  # with torch functions off, nothing else enters this mode
-            contexts.append(SubclassDispatch())
-        for context in contexts:
-            self._entered.append((context, context.__enter__()))
+            self._enter_mode(SubclassDispatch())
         _C._set_grad_enabled(False)
 
     def exit(self) -> None:
         """Undoes as much as `enter` did. If it is interrupted, another call does the rest."""
-        while self._entered:
-            self._entered.pop()[0].__exit__(None, None, None)
+        while self._modes:
+            self._modes.pop()[0].__exit__(None, None, None)
+        if self._inference is not None and not torch.is_inference_mode_enabled():
+            self._inference.__exit__(None, None, None)
+        if self._functions is not None and _C._is_torch_function_all_disabled():
+            self._functions.__exit__(None, None, None)
         _C._set_grad_enabled(self._grad_enabled)
+
+    def _enter_mode(self, mode: Any) -> None:
+        self._modes.append((mode, mode.__enter__()))
 
     def __enter__(self) -> None:
         self.enter()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_ACCESSES = "_mfsdp_local_accesses"
 
 
 def borrowing_storage(device: torch.device) -> torch.UntypedStorage:
@@ -87,11 +88,20 @@ def take_version(tensor: torch.Tensor) -> bool:
 
 def count_local_access(tensor: torch.Tensor) -> None:
     """Record that the user got a local tensor, which they may edit without moving its version."""
-    vars(tensor.untyped_storage())["_mfsdp_local_accesses"] = local_accesses(tensor) + 1
+    vars(tensor.untyped_storage())[_ACCESSES] = local_accesses(tensor) + 1
 
 
 def local_accesses(tensor: torch.Tensor) -> int:
-    return getattr(tensor.untyped_storage(), "_mfsdp_local_accesses", 0)
+    return getattr(tensor.untyped_storage(), _ACCESSES, 0)
+
+
+def mark_exposed(tensor: torch.Tensor) -> None:
+    """Record that the user may hold this memory, without counting that as an edit."""
+    vars(tensor.untyped_storage()).setdefault(_ACCESSES, 0)
+
+
+def is_exposed(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), _ACCESSES)
 
 
 def set_versions(tensors: tuple[torch.Tensor, ...], values: tuple[int, ...]) -> None:

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import Backend, Handle
 
+from .._integers import ceil_div
+
 
 class _Done(Handle):
     def wait(self) -> None:
@@ -95,7 +97,7 @@ def through_input_fn(
     """The gradients as `input_fn` leaves them in FSDP2's buffer, which has a row for each rank."""
     wholes = [torch.atleast_1d(each) for each in gradients]
     padded = [
-        (*each.shape[:dim], -(-each.shape[dim] // ranks), *each.shape[dim + 1 :])
+        (*each.shape[:dim], ceil_div(each.shape[dim], ranks), *each.shape[dim + 1 :])
         for each, dim in zip(wholes, dims, strict=True)
     ]
     widths = list(map(math.prod, padded))

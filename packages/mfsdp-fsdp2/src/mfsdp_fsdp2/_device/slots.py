@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from mfsdp_comm import Backend
 
+from .._integers import ceil_div
 from .ordering import LastStream
 
 _Views = TypeVar("_Views")
@@ -165,7 +166,7 @@ class Lease:
 
 
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
 
 
 def _slot_size(nbytes: int) -> int:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from typing import TypeVar
 
 from .._device.mesh import DataParallel
 from .._device.timing import Waits, traced
 from .._state.group import Group
 from .._state.unsharded_weight import UnshardedWeight
+
+_Item = TypeVar("_Item")
 
 
 def by_mesh(groups: Iterable[Group]) -> dict[DataParallel, list[Group]]:
@@ -26,11 +29,20 @@ def stale_weights(
     holders = (each for each in groups if each.unsharded and each.unsharded.holds_copy)
     for mesh, members in by_mesh(holders).items():
         weights = [each.unsharded for each in members if each.unsharded]
-        mask = sum(weight.is_stale() << index for index, weight in enumerate(weights))
+        mask = _mask(weight.is_stale() for weight in weights)
         if vote:
+            mask |= _mask(each.main.is_exposed for each in members) << len(weights)
             mask = _union(mesh, mask, tag, 0, waits) or 0
-        stale.update(weight for index, weight in enumerate(weights) if mask >> index & 1)
+            _mark_exposed(members, mask >> len(weights))
+        stale.update(_chosen(weights, mask))
     return stale
+
+
+def share_exposure(groups: Iterable[Group], tag: str) -> None:
+    """So that ranks find the same weights stale after a step, even where they take no vote."""
+    for mesh, members in by_mesh(groups).items():
+        mask = _mask(each.main.is_exposed for each in members)
+        _mark_exposed(members, mesh.control.union(mask, tag) or 0)
 
 
 def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Waits) -> list[int]:
@@ -61,4 +73,18 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
 
 def _union(mesh: DataParallel, mask: int, tag: str, digest: int, waits: Waits) -> int | None:
     union = functools.partial(mesh.control.union, mask, tag, digest)
-    return traced("wait for", tag, waits.time, union)
+    total: int | None = traced("wait for", tag, waits.time, union)
+    return total
+
+
+def _mark_exposed(groups: list[Group], mask: int) -> None:
+    for group in _chosen(groups, mask):
+        group.main.mark_exposed()
+
+
+def _mask(flags: Iterable[bool]) -> int:
+    return sum(flag << index for index, flag in enumerate(flags))
+
+
+def _chosen(items: list[_Item], mask: int) -> list[_Item]:
+    return [item for index, item in enumerate(items) if mask >> index & 1]

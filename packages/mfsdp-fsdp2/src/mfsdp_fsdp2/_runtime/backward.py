@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from .. import _compat as compat
+from .._compat import frames
 from .._device.ordering import current_stream, wait_stream
 from .._device.timing import traced
 from .._state.gradient import Gradient
 from .._state.unit import Pin, Unit
-from . import frames
 from .reductions import Reductions
 from .root import Root
 from .runtime import Runtime, locate
@@ -47,9 +47,13 @@ class BackwardPass:
         if task in self._tasks:
             self._threads.add(thread)
             return True
+        if task == compat.NO_GRAPH_TASK:
+            return False
         # A nested backward is called from Python, on a thread where the outer one is running.
-        is_on_our_thread = task != compat.NO_GRAPH_TASK and thread in self._threads
-        return is_on_our_thread and frames.caller() is not None
+        if frames.caller() is not None:
+            return thread in self._threads
+        # If that is the CPU's thread, the device's own thread still runs the device's nodes.
+        return any(frames.backward_depth(each) > 1 for each in self._threads.copy())
 
     def abandon(self) -> None:
         self._is_abandoned = True

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat as compat
+from .._compat import frames
 from .._device.ordering import is_capturing
 from .._state.unit import Pin, Unit, UnitState
-from . import backward, frames
+from . import backward
 from .capture import refuse_part_of_pass
 from .root import Root
 from .runtime import Runtime, locate
@@ -48,7 +49,7 @@ class ForwardPass:
             return True
         # A backward that this forward has started runs its hooks on the device's own thread.
         return compat.in_backward() and (
-            self.is_recomputation or frames.is_in_backward(self._thread)
+            self.is_recomputation or frames.backward_depth(self._thread) > 0
         )
 
     def abandon(self) -> None:
@@ -113,7 +114,7 @@ class ForwardPass:
         if is_new:
             runtime.begin(self)
         if not self.is_recomputation:
-            root.begin_forward(backward.gradient_arrived, self._trains)
+            root.begin_forward(runtime.resources, backward.gradient_arrived, self._trains)
 
     def _prefetch_after(self, unit: Unit) -> None:
         expected, chosen = self._prediction.advance(unit), unit.forward_prefetch

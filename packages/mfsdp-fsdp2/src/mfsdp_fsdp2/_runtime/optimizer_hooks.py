@@ -1,4 +1,7 @@
-"""Hooks on every torch optimizer. A step concerns only the models whose parameters it holds."""
+"""Hooks on every torch optimizer.
+
+A step concerns only the models whose parameters it holds, or whose local tensors it could reach.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import functools
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -15,6 +17,7 @@ from torch.optim.optimizer import (
 
 from .. import _compat as compat
 from .._device.ordering import is_capturing
+from .._state.main_weight import any_steps
 from .._state.parameter import REPLACED, STANDS_FOR
 from .._state.unit import UnitState, owners_of
 from .._tensor import ShardedDTensor, shard_like
@@ -33,6 +36,7 @@ def watch_optimizers() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     parameters = _parameters(optimizer)
     _refuse_unused(parameters)
+    any_steps.note()
     sharded = [each for each in parameters if isinstance(each, ShardedDTensor)]
     if not sharded:
         return
@@ -52,16 +56,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 @compat.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    parameters = _parameters(optimizer)
-    for _, group in owners_of(parameters):
+    any_steps.note()
+    for _, group in owners_of(_parameters(optimizer)):
         group.main.note_step()  # a closure may have gathered the weights since `_before_step`
         if is_capturing(group.mesh.device):
             group.main.mark_captured()
-    for each in parameters:
-        # An optimizer may hold `to_local()` of a parameter, which has counted an access.
-        is_plain = type(each) in (torch.Tensor, nn.Parameter) and each.layout is torch.strided
-        if is_plain and compat.local_accesses(each):
-            compat.count_local_access(each)
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:

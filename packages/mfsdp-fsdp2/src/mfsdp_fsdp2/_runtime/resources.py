@@ -20,6 +20,12 @@ class Resources:
         self._pools: weakref.WeakValueDictionary[Backend, SlotPool] = weakref.WeakValueDictionary()
         self._models = 0
 
+    def absorb(self, other: Resources) -> None:
+        self.owner_loads = other.owner_loads | self.owner_loads
+        self._streams = other._streams | self._streams
+        self._pools.update(other._pools)
+        self._models = max(self._models, other._models)
+
     def streams(self, device: torch.device) -> Streams:
         if device not in self._streams:
             self._streams[device] = Streams(device)

@@ -11,13 +11,14 @@ from mfsdp_comm import Backend, CommunicationError
 
 from .._device.ordering import LastStream, is_capturing
 from .._device.slots import SlotPool
+from .._device.streams import Streams
 from .._device.timing import Waits, waits_for
 from .._setup.materialization import check_materialized, share_new_buffers
 from .._setup.model_index import ChangeDetector, ModelIndex
 from .._setup.slot_plan import plan_slots
 from .._state.gradient import Gradient
 from .._state.group import Group
-from .._state.routes import Link, routes_for
+from .._state.routes import GroupContext, routes_for
 from .._state.unit import Pin, Unit, UnitState, living
 from . import agreement
 from .capture import Capture, check_reduced, refuse_part_of_pass
@@ -32,10 +33,9 @@ _SET_UP = "set-up of the model"
 class Root:
     """It holds its units weakly. Call its methods through `Runtime.run`."""
 
-    def __init__(self, top: Unit, resources: Resources, waits: Waits | None = None) -> None:
+    def __init__(self, top: Unit, streams: Streams, waits: Waits | None = None) -> None:
         self._top, self._units = weakref.ref(top), [weakref.ref(top)]
-        self._resources, self._device = resources, top.mesh.device
-        self.streams = resources.streams(self._device)
+        self._device, self.streams = top.mesh.device, streams
         self.waits = waits or waits_for(self._device)
         self.schedule = Schedule()
         self.pools: dict[Backend, SlotPool] = {}
@@ -65,7 +65,9 @@ class Root:
 
     # Forward
 
-    def begin_forward(self, on_gradient: OnGradient, trains: bool, votes: bool = False) -> None:
+    def begin_forward(
+        self, resources: Resources, on_gradient: OnGradient, trains: bool, votes: bool = False
+    ) -> None:
         """Catch up with whatever the user did to the model since the last pass."""
         units = self.units()
         if any(unit.is_running for unit in units):
@@ -84,7 +86,7 @@ class Root:
             unit.bind_sharded()
             unit.drop_uncollected_gradients()  # of a backward that failed before it reached us
         if not self._is_set_up():
-            self._set_up(on_gradient)
+            self._set_up(resources, on_gradient)
         # Ranks may run different numbers of evaluations on weights that stay gathered.
         all_ranks_are_here = votes or trains or captures or not self._is_evaluating
         tag = f"start of forward{self._suffix}"
@@ -177,7 +179,7 @@ class Root:
     def abort(self, reason: str) -> None:
         """A fault on one axis of a mesh would leave the ranks that wait on another hanging."""
         for unit in self.units():
-            for mesh in (unit.mesh, *(group.mesh for group in unit.groups)):
+            for mesh in unit.meshes():
                 mesh.abort(reason)
 
     @property
@@ -187,7 +189,7 @@ class Root:
     def _is_set_up(self) -> bool:
         return self._changes is not None and not self._changes.has_changed()
 
-    def _set_up(self, on_gradient: OnGradient) -> None:
+    def _set_up(self, resources: Resources, on_gradient: OnGradient) -> None:
         """Check the model, and plan its slots. Collective; if cut short, it starts afresh."""
         self._changes, top = None, self._top()
         assert top is not None
@@ -202,16 +204,17 @@ class Root:
             unit.split_groups_by_dtype()
         for backend in dict.fromkeys(group.mesh.backend for group in self.groups()):
             if not (self._capture.is_captured and backend in self.pools):
-                self.pools[backend] = self._resources.pool(backend)
+                self.pools[backend] = resources.pool(backend)
         if self._suffix is None:
-            self._suffix = self._resources.model_suffix(top.mesh.control)
+            self._suffix = resources.model_suffix(top.mesh.control)
         for unit in index.units:
-            unit.prepare([self._link(unit, group) for group in unit.groups], on_gradient)
+            unit.prepare([self._context_for(unit, group) for group in unit.groups], on_gradient)
         for backend, pool in self.pools.items():
             pool.provide(plan_slots(index.units, backend))
+        agreement.share_exposure(self.groups(), _SET_UP)
         self._changes = ChangeDetector(index)
 
-    def _link(self, unit: Unit, group: Group) -> Link:
+    def _context_for(self, unit: Unit, group: Group) -> GroupContext:
         """Get a group's main weight ready, and choose what it communicates through. Collective."""
         if self._capture.is_captured:
             group.main.mark_captured()
@@ -221,7 +224,7 @@ class Root:
         group.mesh.take_first_rank(group.main.shard.flat, first_axis=group.mesh.depth)
         part = f", group {unit.groups.index(group)}" if len(unit.groups) > 1 else ""
         label, routes = f"{unit.name}{part}{self._suffix}", routes_for(group.mesh, unit.settings)
-        return Link(label, routes, self.pools[group.mesh.backend], self.streams, self.waits)
+        return GroupContext(label, routes, self.pools[group.mesh.backend], self.streams, self.waits)
 
 
 def _index_together(top: Unit) -> ModelIndex:

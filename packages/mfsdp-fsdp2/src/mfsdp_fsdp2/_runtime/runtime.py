@@ -13,6 +13,7 @@ import torch.distributed as dist
 from mfsdp_comm import CommunicationError
 
 from .. import _compat as compat
+from .._compat import frames
 from .._device.mesh import DataParallel
 from .._device.timing import Waits
 from .._state.unit import Unit
@@ -26,8 +27,8 @@ _LOCK_SECONDS = 0.05
 class ConcurrentUseError(RuntimeError):
     def __init__(self) -> None:
         super().__init__(
-            "Another thread is in the middle of a forward or backward on this model's process "
-            "group, so ranks could issue their collectives in different orders. Use the model from "
+            "Another thread is running, sharding or saving a model on this model's process group, "
+            "so ranks could issue their collectives in different orders. Use the model from "
             "one thread at a time, or give each thread its own model on its own process group."
         )
 
@@ -48,6 +49,30 @@ class Pass(Protocol):
         """End its calls, and report its roots to `Runtime.interrupt`."""
 
 
+class Claim:
+    """A pass that runs no unit. It lasts for a `with` block, or until its function is left."""
+
+    roots: tuple[Root, ...] = ()
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._thread, self._caller = runtime, threading.get_ident(), frames.caller()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.abandon()
+
+    def is_running(self) -> bool:
+        return frames.is_running(self._caller, self._thread)
+
+    def admits_caller(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def abandon(self) -> None:
+        self._runtime.end(self)
+
+
 class Runtime:
     """The state of the models that share a process group. One thread uses it at a time.
 
@@ -58,7 +83,6 @@ class Runtime:
     def __init__(self) -> None:
         self.resources = Resources()
         self.passes: list[Pass] = []
-        self._roots: weakref.WeakKeyDictionary[Unit, Root] = weakref.WeakKeyDictionary()
         # The roots to reset, and whether that discards their gradients.
         self._interrupted: dict[Root, bool] = {}
         # Their units stay alive until then, so that their slots come back on every rank alike.
@@ -66,15 +90,15 @@ class Runtime:
         self._lock = threading.RLock()
         self._thread: int | None = None  # the one inside the engine
 
-    def root(self, top: Unit, waits: Waits | None = None) -> Root:
-        root = self._roots.get(top)
-        if root is None:
-            root = self._roots[top] = Root(top, self.resources, waits)
-        return root
+    def renew_root(self, unit: Unit, waits: Waits | None = None) -> None:
+        """Give `unit` a root that has yet to be set up. The unit owns it, so they die together."""
+        unit.set_root(Root(unit, self.resources.streams(unit.mesh.device), waits))
 
-    def forget(self, top: Unit) -> None:
-        """Call when a unit stops being a root here."""
-        self._roots.pop(top, None)
+    def absorb(self, other: Runtime) -> None:
+        """Take over the process groups of `other`, because one model now spans both."""
+        other.run(None, self.resources.absorb, other.resources)
+        for group in [group for group, runtime in _runtimes.items() if runtime is other]:
+            _runtimes[group] = self
 
     # The ways in. `work` runs without autograd; if it raises, `root` will be reset.
 
@@ -95,6 +119,12 @@ class Runtime:
         if self._thread is None:
             with contextlib.suppress(ConcurrentUseError):
                 self._enter(root, self._settle, work, (), waits=False)
+
+    def claim(self) -> Claim:
+        """A context in which other threads are refused, for collectives outside any pass."""
+        claim = Claim(self)
+        self._enter(None, self._settle, self.begin, (claim,))
+        return claim
 
     # Passes
 
@@ -199,19 +229,24 @@ _runtimes: weakref.WeakKeyDictionary[dist.ProcessGroup, Runtime] = weakref.WeakK
 
 
 def runtime_for(*meshes: DataParallel) -> Runtime:
-    """The runtime of the first mesh. Process groups that have none yet join it."""
-    groups = [axis.group for mesh in meshes for axis in mesh.axes] or [_world()]
+    """The one runtime that all these meshes' process groups have from now on."""
+    groups = {axis.group: None for mesh in meshes for axis in mesh.axes} or [_world()]
     runtime = next(filter(None, map(_runtimes.get, groups)), None) or Runtime()
     for group in groups:
-        _runtimes.setdefault(group, runtime)
-    return _runtimes[groups[0]]
+        if (other := _runtimes.setdefault(group, runtime)) is not runtime:
+            runtime.absorb(other)
+    return runtime
+
+
+def runtime_spanning(units: Iterable[Unit]) -> Runtime:
+    return runtime_for(*(mesh for unit in units for mesh in unit.meshes()))
 
 
 def locate(unit: Unit) -> tuple[Runtime, Root]:
     """The root that `unit` belongs to, and that root's runtime."""
     top = unit.outermost()
     runtime = (top.mesh.axes and _runtimes.get(top.mesh.axes[0].group)) or runtime_for(top.mesh)
-    return runtime, runtime.root(top)
+    return runtime, top.root
 
 
 def run_for(unit: Unit, work: Callable[..., _Result], *arguments: Any) -> _Result:

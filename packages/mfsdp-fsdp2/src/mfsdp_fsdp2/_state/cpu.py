@@ -32,7 +32,7 @@ from .._device.timing import traced
 from .parameter import ManagedParameter
 from .reducer import SlotReducer
 from .references import take_exclusively
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .sharded_gradient import ShardedGradient
 from .strategy import Axes
@@ -69,9 +69,9 @@ class CpuReducer(SlotReducer):
         layout: GlobalLayout,
         mesh: DataParallel,
         settings: Settings,
-        link: Link,
+        context: GroupContext,
     ) -> None:
-        super().__init__(parameters, layout, mesh, settings, link)
+        super().__init__(parameters, layout, mesh, settings, context)
         self.sharded = _CpuGradient(parameters, layout, mesh, settings)
         self._lanes = self._plan_lanes() if self._suits_direct_sum() else None
         self._is_direct = False  # the reduction in flight

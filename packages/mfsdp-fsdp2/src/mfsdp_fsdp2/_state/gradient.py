@@ -14,7 +14,7 @@ from .._device.slots import Lease
 from .._device.streams import InFlight
 from .parameter import ManagedParameter
 from .reducer import Reducer
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .strategy import SCATTERED
 from .transitions import checked
@@ -49,18 +49,18 @@ class Gradient:
         parameters: Sequence[ManagedParameter],
         mesh: DataParallel,
         settings: Settings,
-        link: Link,
+        context: GroupContext,
         reducer: Reducer,
     ) -> None:
         self.parameters, self.sharded, self.nbytes = parameters, reducer.sharded, reducer.nbytes
-        self._mesh, self._settings, self._link, self._reducer = mesh, settings, link, reducer
+        self._mesh, self._settings, self._context, self._reducer = mesh, settings, context, reducer
         self._index = {each: index for index, each in enumerate(parameters)}
         self.state = GradientState.REDUCED
         self.is_lost = False  # interrupted outside a backward, and waiting for `discard`
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
         self._scattered: DBuffer | None = None
-        self._lease = Lease(link.pool)
+        self._lease = Lease(context.pool)
         self._reduction: InFlight | None = None
         self._stops_at_scatter = False  # of the reduction in flight
 
@@ -134,8 +134,8 @@ class Gradient:
         slot = self._lease.acquire(self.nbytes)
         issue = self._reducer.copy_in(self._unreduced, slot, goal, self._scattered)
         self._move(GradientState.REDUCING)
-        link = self._link
-        self._reduction = InFlight(link.streams, "reduce", self._reducer.tag, link.waits)
+        context = self._context
+        self._reduction = InFlight(context.streams, "reduce", self._reducer.tag, context.waits)
         slot.busy_with(self._reduction)
         self._reduction.launch(issue)
 

@@ -16,7 +16,7 @@ from .gradient import Gradient
 from .main_weight import MainWeight
 from .parameter import ManagedParameter
 from .reducer import SlotReducer
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .unsharded_weight import UnshardedWeight
 
@@ -43,9 +43,9 @@ class Group:
         self.gradient: Gradient | None = None  # None while no parameter trains
         self._trainable: list[bool] = []
 
-    def prepare(self, link: Link, on_gradient: Callable[[torch.Tensor], None]) -> None:
+    def prepare(self, context: GroupContext, on_gradient: Callable[[torch.Tensor], None]) -> None:
         """Call while the group is sharded, and its gradient complete."""
-        self.gradient, self._trainable, self._link = None, [], link
+        self.gradient, self._trainable, self._context = None, [], context
         self.unsharded = UnshardedWeight(
             self.parameters,
             self.layout,
@@ -53,7 +53,7 @@ class Group:
             self.mesh,
             self.settings,
             self.is_quantized,
-            link,
+            context,
             on_gradient,
             previous=self.unsharded,
         )
@@ -90,7 +90,7 @@ class Group:
 
     def describe(self) -> list[tuple[str, str]]:
         """What ranks must agree on for their gradients to mean the same."""
-        strategy, label = self.settings.strategy, self._link.label
+        strategy, label = self.settings.strategy, self._context.label
         return [
             (f"gradient sync for {label}", str(strategy.syncs_gradients)),
             (f"all-reduce for {label}", str(strategy.all_reduces_gradients)),
@@ -120,5 +120,5 @@ class Group:
         if sum(each.piece_shape.numel() for each in parameters) < _COMPACT_BELOW * total:
             layout = layout.select([each.key for each in parameters])
         kind = CpuReducer if self.mesh.device.type == "cpu" else SlotReducer
-        reducer = kind(parameters, layout, self.mesh, self.settings, self._link)
-        return Gradient(parameters, self.mesh, self.settings, self._link, reducer)
+        reducer = kind(parameters, layout, self.mesh, self.settings, self._context)
+        return Gradient(parameters, self.mesh, self.settings, self._context, reducer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,12 +41,29 @@ class Shard:
         self.matches_layout = not any(each.dim for each in parameters)
 
 
+class _Steps(threading.local):
+    """The steps of all optimizers, even of those that hold no sharded parameter.
+
+    One that keeps fp32 copies may write them back through local tensors, and move no counter.
+    Each thread has its own record, since another's steps come at different moments on each rank.
+    """
+
+    last: object = None
+
+    def note(self) -> None:
+        self.last = object()
+
+
+any_steps = _Steps()
+
+
 class Stamp(NamedTuple):
     """Changes whenever the weights may have: by an optimizer, in place, or through `to_local()`."""
 
     last_step: object
     counters: tuple[int, ...]
     addresses: list[int] | None  # None while the parameters are the shard's own views
+    last_step_of_any: object  # counts only while the weights are exposed
 
 
 class MainWeight:
@@ -98,13 +116,28 @@ class MainWeight:
             parameter.local_rows(target).copy_(local, non_blocking=True)
 
     def stamp(self) -> Stamp:
-        locals_ = self._locals()
-        # Views of one buffer share its counters.
-        packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
-        watched = locals_[:1] if packed else locals_
+        watched, packed = self._watched()
         counters = (*compat.versions(watched), *map(compat.local_accesses, watched))
         last_step = object() if self.is_captured else self._last_step
-        return Stamp(last_step, counters, None if packed else _addresses(locals_))
+        return Stamp(last_step, counters, None if packed else _addresses(watched), any_steps.last)
+
+    def has_changed(self, since: Stamp) -> bool:
+        now = self.stamp()
+        return now != since and (now[:-1] != since[:-1] or self.is_exposed)
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether the user has ever taken one of its local tensors."""
+        return any(map(compat.is_exposed, self._watched()[0]))
+
+    def mark_exposed(self) -> None:
+        compat.mark_exposed(self._parameters[0].local)
+
+    def _watched(self) -> tuple[list[torch.Tensor], bool]:
+        """The local tensors whose counters matter, and whether all are the shard's own views."""
+        locals_ = self._locals()
+        packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
+        return locals_[:1] if packed else locals_, packed  # views share their buffer's counters
 
     def _locals(self) -> list[torch.Tensor]:
         return [compat.local_tensor(each.sharded) for each in self._parameters]

@@ -11,6 +11,8 @@ from mfsdp_comm import BlockFormat
 from mfsdp_layout import BlockAtomic, Placement, RowAtomic, TensorAtomic
 from torch.distributed.tensor import DTensor, Shard
 
+from .._integers import ceil_div
+
 
 @dataclass(frozen=True)
 class Quantize:
@@ -79,7 +81,7 @@ def _check_tensor_parallel(
     for mesh_dim, placement in enumerate(tensor.placements):
         if isinstance(placement, Shard):
             dim = placement.dim
-            sizes[dim] = -(-sizes[dim] // tensor.device_mesh.size(mesh_dim))
+            sizes[dim] = ceil_div(sizes[dim], tensor.device_mesh.size(mesh_dim))
             if sizes[dim] % steps[dim]:
                 raise ValueError(
                     f"Tensor parallelism cuts {name!r} into pieces of {sizes[dim]} along dimension "

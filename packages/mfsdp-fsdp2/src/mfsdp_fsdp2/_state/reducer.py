@@ -17,7 +17,7 @@ from .._device.slots import Slot
 from .._device.streams import InFlight, Issue
 from .._device.timing import traced
 from .parameter import ManagedParameter
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .sharded_gradient import ShardedGradient
 from .strategy import SCATTERED, UNREDUCED, Axes
@@ -63,11 +63,11 @@ class SlotReducer:
         layout: GlobalLayout,
         mesh: DataParallel,
         settings: Settings,
-        link: Link,
+        context: GroupContext,
     ) -> None:
         self._parameters, self._layout, self._mesh = parameters, layout, mesh
-        self._settings, self._streams, self._axes = settings, link.streams, link.routes.reduce
-        self.tag = f"gradients of {link.label}"
+        self._settings, self._streams, self._axes = settings, context.streams, context.routes.reduce
+        self.tag = f"gradients of {context.label}"
         self.dtype = settings.reduce_dtype(parameters[0].key, parameters[0].sharded.dtype)
         numel = DBuffer.numel(layout, self._axes, mesh.states(UNREDUCED))
         self.nbytes = numel * self.dtype.itemsize

@@ -23,7 +23,7 @@ class Routes(NamedTuple):
     post_forward: Axis | None
 
 
-class Link(NamedTuple):
+class GroupContext(NamedTuple):
     """All that a group gets when its model is set up."""
 
     label: str  # names the group in errors, and ranks compare it

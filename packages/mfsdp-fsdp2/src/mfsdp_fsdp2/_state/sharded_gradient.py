@@ -28,6 +28,11 @@ class _Buffer:
         ]
         self._counts = ReferenceCounts(self.tensors, shard)
 
+    def adopt(self, index: int, tensor: ShardedDTensor) -> None:
+        """Move a gradient here from another buffer. It stays the same object."""
+        compat.set_local_tensor(tensor, self.shard.locals[index].copy_(compat.local_tensor(tensor)))
+        self.tensors[index] = tensor
+
     def is_kept_elsewhere(self, indices: Sequence[int]) -> bool:
         if not all(map(operator.is_, map(compat.local_tensor, self.tensors), self.shard.locals)):
             return True  # the user gave a gradient other memory
@@ -176,9 +181,7 @@ class ShardedGradient:
         self._buffer = new
         for index, tensor in enumerate(old.tensors):
             if index not in gone:
-                local = new.shard.locals[index].copy_(compat.local_tensor(tensor))
-                compat.set_local_tensor(tensor, local)
-                new.tensors[index] = tensor
+                new.adopt(index, tensor)
             elif was_deferred and self._parameters[index].sharded.grad is not tensor:
                 tensor._defer(_refuse_discarded)
 

@@ -16,10 +16,11 @@ from torch import nn
 from .. import _compat as compat
 from .._device.mesh import DataParallel
 from .._device.ordering import current_stream, wait_stream
+from .._tensor import ShardedDTensor
 from .gradient import Gradient
 from .group import Group
 from .parameter import Location, ManagedParameter
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
 from .transitions import checked
@@ -71,6 +72,7 @@ class Unit:
         self.state = UnitState.SHARDED
         self.pins: set[Pin] = set()
         self.weights: list[UnshardedWeight] = []  # the groups', once they are prepared
+        self.root: Any = None  # the runtime's state of the model, for while this unit is outermost
         self._calls: set[object] = set()  # the forwards and backwards that are running
         self._parent: weakref.ref[Unit] | None = None
         self._forward_prefetch: list[weakref.ref[Unit]] = []
@@ -106,9 +108,15 @@ class Unit:
         if parent is not None:
             self._parent = weakref.ref(parent)
 
+    def set_root(self, root: object) -> None:
+        self.root = root
+
     def parameters(self) -> Iterator[ManagedParameter]:
         for group in self.groups:
             yield from group.parameters
+
+    def meshes(self) -> list[DataParallel]:
+        return [self.mesh, *(group.mesh for group in self.groups)]
 
     def gradients(self) -> list[Gradient]:
         return [group.gradient for group in self.groups if group.gradient is not None]
@@ -142,15 +150,18 @@ class Unit:
         self.groups = [part for group in self.groups for part in group.split_by_dtype()]
 
     def prepare(
-        self, links: Sequence[Link], on_gradient: Callable[[weakref.ref[Unit], Any], None]
+        self,
+        contexts: Sequence[GroupContext],
+        on_gradient: Callable[[weakref.ref[Unit], Any], None],
     ) -> None:
-        """Call while sharded, with a link for each group. `on_gradient` gets each new gradient."""
+        """Call while sharded, with a context for each group. `on_gradient` gets every gradient."""
         reference = weakref.ref(self)
-        for group, link in zip(self.groups, links, strict=True):
-            group.prepare(link, functools.partial(on_gradient, reference))
+        for group, context in zip(self.groups, contexts, strict=True):
+            group.prepare(context, functools.partial(on_gradient, reference))
             owner = (reference, weakref.ref(group))
             for parameter in group.parameters:
                 vars(parameter.sharded)[_OWNER] = owner
+                vars(parameter.local.untyped_storage())[_OWNER] = owner
         self.weights = [group.unsharded for group in self.groups if group.unsharded]
 
     def move_to(self, mesh: DataParallel, groups: list[Group]) -> None:
@@ -313,9 +324,17 @@ def units_in(module: nn.Module) -> list[Unit]:
 
 def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
     """The prepared groups that hold any of `parameters`, each with its unit."""
-    owners = {id(owner): owner for each in parameters if (owner := vars(each).get(_OWNER))}
+    found = (vars(each).get(_OWNER) or _owner_of_memory(each) for each in parameters)
+    owners = {id(owner): owner for owner in found if owner}
     pairs = [(unit(), group()) for unit, group in owners.values()]
     return [(unit, group) for unit, group in pairs if unit and group]
+
+
+def _owner_of_memory(tensor: torch.Tensor) -> Any:
+    """For aliases of a parameter, and after `.to()` on a submodule has cleared its attributes."""
+    local = compat.local_tensor(tensor) if isinstance(tensor, ShardedDTensor) else tensor
+    is_plain = type(local) in (torch.Tensor, nn.Parameter) and local.layout is torch.strided
+    return getattr(local.untyped_storage(), _OWNER, None) if is_plain else None
 
 
 def living(references: Sequence[weakref.ref[Unit]]) -> list[Unit]:

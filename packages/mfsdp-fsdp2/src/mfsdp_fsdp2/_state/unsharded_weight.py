@@ -17,7 +17,7 @@ from .._device.streams import InFlight
 from .binding import Binding
 from .main_weight import MainWeight, Stamp
 from .parameter import ManagedParameter
-from .routes import Link
+from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
 from .unsharded_parameters import UnshardedParameters
@@ -44,13 +44,13 @@ class UnshardedWeight:
         mesh: DataParallel,
         settings: Settings,
         is_quantized: bool,
-        link: Link,
+        context: GroupContext,
         on_gradient: Callable[[torch.Tensor], None],
         previous: UnshardedWeight | None,
     ) -> None:
         self._parameters, self._main, self._mesh = parameters, main, mesh
         self._settings, self._is_quantized = settings, is_quantized
-        self._link, self._on_gradient = link, on_gradient
+        self._context, self._on_gradient = context, on_gradient
         dtype = settings.compute_dtype(parameters[0].key, parameters[0].sharded.dtype)
         contents = (layout, parameters, main, dtype)
         quantize = settings.quantize if is_quantized else None
@@ -58,8 +58,9 @@ class UnshardedWeight:
             QuantizedFormat(*contents, quantize) if quantize else PlainFormat(*contents)
         )
         self.nbytes = self._format.nbytes
-        self._own_pool: SlotPool | None = self._plan_own_pool(previous and previous._own_pool)
-        self._lease = Lease(self._own_pool or link.pool)
+        own_pool = previous._own_pool if previous else None
+        self._own_pool: SlotPool | None = self._plan_own_pool(own_pool)
+        self._lease = Lease(self._own_pool or context.pool)
         # A graph may have saved the earlier tensors, so they stay if they still fit.
         tensors = previous and previous._tensors
         self._tensors: UnshardedParameters | None = (
@@ -94,7 +95,7 @@ class UnshardedWeight:
         return self._format.cached_nbytes + sum(each.nbytes for each in kept if each)
 
     def is_stale(self) -> bool:
-        return self._stamp != self._main.stamp()
+        return self._stamp is None or self._main.has_changed(self._stamp)
 
     def is_viewed_by(self, tensor: torch.Tensor) -> bool:
         return self._tensors is not None and self._tensors.is_viewed_by(tensor)
@@ -113,8 +114,10 @@ class UnshardedWeight:
         slot = self._lease.acquire(self.nbytes, self._version)
         views = self._views = slot.views(self, self._view)
         if slot.version is not self._version:
-            tag = f"gather of {self._link.label}{occasion}"
-            gather = self._gather = InFlight(self._link.streams, "gather", tag, self._link.waits)
+            tag = f"gather of {self._context.label}{occasion}"
+            gather = self._gather = InFlight(
+                self._context.streams, "gather", tag, self._context.waits
+            )
             slot.busy_with(gather)
             gather.launch(
                 functools.partial(self._all_gather, views, tag),
@@ -208,7 +211,7 @@ class UnshardedWeight:
         return pool
 
     def _view(self, memory: torch.Tensor) -> _Views:
-        gather, _, post_forward = self._link.routes
+        gather, _, post_forward = self._context.routes
         whole = shard = self._format.buffer(memory, gather)
         for _ in range(self._mesh.depth):
             shard = shard.shard

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import _compat as compat
+from .._compat import frames
 from . import checkpoint, dispatch
 from .sharding import Cut, RowShard, Sharding, stock_cut
 
@@ -251,7 +252,7 @@ class ShardedDTensor(compat.DTensorBase):
         # Compiled kernels move no version counter, so a write could leave gathered weights stale.
         # An optimizer's step is safe, because the engine counts those.
         is_traceable = self._lazy_view is None and not compat.BYPASSES_SUBCLASSES
-        return is_traceable and compat.in_optimizer_step()
+        return is_traceable and frames.in_optimizer_step()
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], context: Any, *_: Any) -> ShardedDTensor:

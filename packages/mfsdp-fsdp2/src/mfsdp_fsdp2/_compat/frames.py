@@ -1,8 +1,9 @@
-"""The only place where the engine looks at the call stack.
+"""The only place where this package looks at the call stack.
 
 PyTorch runs no forward hook after a KeyboardInterrupt, and torch's `register_fsdp_forward_method`
 runs none after any exception. So a forward that was cut short looks just like one that is still
-running, as in a signal handler or another thread. Only the stack tells them apart.
+running, as in a signal handler or another thread. Only the stack tells them apart. The
+same goes for an optimizer's step.
 """
 
 from __future__ import annotations
@@ -12,9 +13,15 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from .. import _compat as compat
+import torch
+from torch.optim import optimizer
 
-_BETWEEN_CALLER_AND_ENGINE = (__package__ or "", "mfsdp_fsdp2._device", *compat.DYNAMO_WRAPPERS)
+from .dynamo import DYNAMO_WRAPPERS
+
+_OUR_HOOKS = ("mfsdp_fsdp2._runtime", "mfsdp_fsdp2._device", __name__)
+_BETWEEN_CALLER_AND_ENGINE = (*_OUR_HOOKS, *DYNAMO_WRAPPERS)
+# Where `backward()` and `grad()` hand over to autograd's engine.
+_BACKWARD = torch.autograd.graph._engine_run_backward.__name__
 
 
 def caller() -> FrameType | None:
@@ -32,13 +39,21 @@ def is_running(frame: FrameType | None, thread: int) -> bool:
     return current is not None
 
 
-def is_in_backward(thread: int) -> bool:
-    """Whether `thread` is inside a call of `backward()` or `grad()`."""
-    return any(map(compat.is_backward_frame, _stack(thread)))
+def backward_depth(thread: int) -> int:
+    """How many calls of `backward()` or `grad()` `thread` is inside."""
+    return sum(frame.f_code.co_name == _BACKWARD for frame in _stack(thread))
 
 
 def is_any_thread_in_backward() -> bool:
-    return any(map(is_in_backward, sys._current_frames()))
+    return any(map(backward_depth, sys._current_frames()))
+
+
+def in_optimizer_step() -> bool:
+    """Whether the caller runs inside the wrapper that calls an optimizer's step hooks."""
+    return any(
+        "wrapper" in frame.f_code.co_name and frame.f_code.co_filename == optimizer.__file__
+        for frame in _stack(threading.get_ident())
+    )
 
 
 def _innermost(thread: int) -> FrameType | None:
