@@ -24,6 +24,8 @@ class State(enum.Enum):
     REPLICATED = "replicated"  # the same values
     PARTIAL = "partial"  # addends of the values
 
+    __hash__ = object.__hash__  # Enum's own is a Python call, and every move looks states up
+
 
 class _Waitable(Protocol):
     def wait(self) -> object: ...
@@ -173,7 +175,7 @@ class DBuffer:
         if states not in self._checked_moves:
             self._check_move(states)
             self._checked_moves.add(states)
-        transition = Transition(self, [])
+        transition = self._move_towards(states, tag)
         while transition.result.states != states:
             transition = transition.wait()._move_towards(states, tag)
         return transition
@@ -221,6 +223,8 @@ class DBuffer:
             )
 
     def _move_towards(self, states: tuple[State, ...], tag: str) -> Transition[DBuffer]:
+        if states == self.states:
+            return Transition(self, [])
         depth = states.count(State.SHARDED)
         if self._depth > depth:
             return self._enclosing.all_gather(tag=tag)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,14 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
         tensor._provide_local()  # type: ignore[attr-defined]
         local = _read_slot(tensor)
     return local
+
+
+def local_tensors(tensors: Sequence[DTensor]) -> list[torch.Tensor]:
+    """`local_tensor` of each, usually without a Python call for any."""
+    try:
+        return list(map(_read_slot, tensors))
+    except AttributeError:
+        return list(map(local_tensor, tensors))
 
 
 def set_local_tensor(tensor: DTensor, local: torch.Tensor) -> None:

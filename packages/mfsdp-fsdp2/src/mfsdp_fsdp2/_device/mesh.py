@@ -50,6 +50,10 @@ class DataParallel:
         return self.all_dims if self.depth == 2 else self.shard_dims
 
     @functools.cached_property
+    def has_streams(self) -> bool:
+        return self.device.type != "cpu"
+
+    @functools.cached_property
     def size(self) -> int:
         return self.count(self.all_dims)
 

@@ -40,7 +40,7 @@ class LastStream:
 
     def hand_over(self) -> torch.Stream | None:
         """Make it the current stream's turn. Returns that stream, if it is another than before."""
-        if not wait_stream(self._stream):
+        if self._stream is None or not wait_stream(self._stream):
             return None
         self._stream = current_stream(self._device)
         return self._stream

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -15,6 +16,7 @@ from .ordering import LastStream
 
 _Views = TypeVar("_Views")
 _ALIGNMENT = 256
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class Use(Protocol):
@@ -102,7 +104,7 @@ class SlotPool:
         return slot
 
     def has_room(self, nbytes: int) -> bool:
-        return any(slot.nbytes >= nbytes for slot in self._free)
+        return bool(self._free) and max(map(_NBYTES, self._free)) >= nbytes
 
     def choose(self, nbytes: int, version: object = None) -> Slot:
         """The free slot that still holds `version`, else the smallest that fits, else a new one."""
@@ -110,8 +112,8 @@ class SlotPool:
         for slot in fitting if version is not None else ():
             if slot.version is version:
                 return slot
-        if not fitting:
-            return self.add(nbytes)
+        if len(fitting) < 2:
+            return fitting[0] if fitting else self.add(nbytes)
         return min(fitting, key=lambda slot: (slot.nbytes, slot.version is not None))
 
     def take(self, slot: Slot) -> None:

@@ -37,7 +37,7 @@ class BackwardPass:
         self._reductions = Reductions(Gradient.finish_reduction)
 
     def is_running(self) -> bool:
-        if not self._tasks or any(callback() is None for callback in self._tasks.copy().values()):
+        if not self._tasks or None in [callback() for callback in self._tasks.copy().values()]:
             return False
         # A device's thread may drop the callback only after backward() has raised.
         return compat.in_backward() or frames.is_any_thread_in_backward()
@@ -90,7 +90,7 @@ class BackwardPass:
 
     def begin_call(self, call: Call, tape: Tape) -> None:
         unit = call.unit
-        self._streams.add(current_stream(unit.mesh.device))
+        self._note_stream(unit)
         self._open.add(call)
         unit.begin_call(call)
         unit.bind_sharded()  # so that unsharding it catches up with freezing since the forward
@@ -109,7 +109,7 @@ class BackwardPass:
 
     def end_call(self, call: Call, creates_graph: bool) -> None:
         unit, settings = call.unit, call.unit.settings
-        self._streams.add(current_stream(unit.mesh.device))
+        self._note_stream(unit)
         unit.end_call(call)
         self._open.remove(call)
         if creates_graph:  # that graph carries no hooks of ours
@@ -132,6 +132,10 @@ class BackwardPass:
 
     def is_open(self, call: Call) -> bool:
         return call in self._open
+
+    def _note_stream(self, unit: Unit) -> None:
+        if unit.mesh.has_streams:
+            self._streams.add(current_stream(unit.mesh.device))
 
     def _end(self, creates_graph: bool) -> None:
         for stream in self._streams:

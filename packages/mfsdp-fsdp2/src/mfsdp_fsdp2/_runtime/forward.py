@@ -60,10 +60,10 @@ class ForwardPass:
         self._close()
 
     def is_inside(self, unit: Unit) -> bool:
-        return any(running.unit is unit for running in self._running)
+        return unit in [running.unit for running in self._running]
 
     def enter(self, unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None:
-        if not self._is_captured and is_capturing(unit.mesh.device):
+        if unit.mesh.has_streams and not self._is_captured and is_capturing(unit.mesh.device):
             refuse_part_of_pass(unit.name)
         if root not in self.roots:
             self._admit(runtime, root)
@@ -187,7 +187,8 @@ def leave(unit: Unit, output: Any) -> Any:
 
 def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None:
     passes = _this_thread.passes
-    while passes and not passes[-1].is_running():
+    # The runtime has just checked its own passes.
+    while passes and passes[-1] not in runtime.passes and not passes[-1].is_running():
         passes.pop()
     is_outermost = not passes or passes[-1].task != compat.graph_task_id()
     if is_outermost:
@@ -198,7 +199,7 @@ def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None
     except BaseException:
         current.close_if_empty()
         raise
-    if not current.is_recomputation and unit.mesh.device.type != "cpu":
+    if not current.is_recomputation and unit.mesh.has_streams:
         unit.set_moves_inputs(is_outermost or unit.parent is None)
 
 

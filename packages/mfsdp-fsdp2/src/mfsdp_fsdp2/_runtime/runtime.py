@@ -82,6 +82,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.resources = Resources()
+        self.successor: Runtime | None = None  # the runtime that has absorbed this one
         self.passes: list[Pass] = []
         # The roots to reset, and whether that discards their gradients.
         self._interrupted: dict[Root, bool] = {}
@@ -92,13 +93,12 @@ class Runtime:
 
     def renew_root(self, unit: Unit, waits: Waits | None = None) -> None:
         """Give `unit` a root that has yet to be set up. The unit owns it, so they die together."""
-        unit.set_root(Root(unit, self.resources.streams(unit.mesh.device), waits))
+        unit.join_runtime(self, Root(unit, self.resources.streams(unit.mesh.device), waits))
 
     def absorb(self, other: Runtime) -> None:
         """Take over the process groups of `other`, because one model now spans both."""
         other.run(None, self.resources.absorb, other.resources)
-        for group in [group for group, runtime in _runtimes.items() if runtime is other]:
-            _runtimes[group] = self
+        other._hand_over_to(self)
 
     # The ways in. `work` runs without autograd; if it raises, `root` will be reset.
 
@@ -144,6 +144,11 @@ class Runtime:
         """What a gradient that is still unreduced calls when it is read."""
         return functools.partial(self._complete, weakref.ref(root))
 
+    def _hand_over_to(self, successor: Runtime) -> None:
+        self.successor = successor
+        for group in [group for group, runtime in _runtimes.items() if runtime is self]:
+            _runtimes[group] = successor
+
     def _complete(self, reference: weakref.ref[Root]) -> None:
         root = reference()
         if root is None:
@@ -178,7 +183,9 @@ class Runtime:
         return result
 
     def _lock_for(self, thread: int, waits: bool, checks: bool) -> None:
-        while not self._lock.acquire(True, _LOCK_SECONDS if waits else 0):
+        while not (
+            self._lock.acquire(False) or (waits and self._lock.acquire(True, _LOCK_SECONDS))
+        ):
             if not waits:
                 raise ConcurrentUseError
             if checks:  # the holder may be waiting for this thread, inside a user's hook
@@ -245,7 +252,9 @@ def runtime_spanning(units: Iterable[Unit]) -> Runtime:
 def locate(unit: Unit) -> tuple[Runtime, Root]:
     """The root that `unit` belongs to, and that root's runtime."""
     top = unit.outermost()
-    runtime = (top.mesh.axes and _runtimes.get(top.mesh.axes[0].group)) or runtime_for(top.mesh)
+    runtime: Runtime = top.runtime
+    while runtime.successor is not None:
+        runtime = runtime.successor
     return runtime, top.root
 
 

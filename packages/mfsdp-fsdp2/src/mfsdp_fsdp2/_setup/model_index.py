@@ -92,11 +92,11 @@ class ChangeDetector:
     def has_changed(self) -> bool:
         return self._structure != self._present_structure()
 
-    def _present_structure(self) -> tuple[list[int], list[Any]]:
+    def _present_structure(self) -> tuple[list[Any], ...]:
         modules = [module for reference in self._modules if (module := reference()) is not None]
         members = compat.parameters_and_children(modules)
         sharded = [each.sharded for each in self._parameters]
-        return list(map(id, members)), [(tensor.dtype, tensor.is_cpu) for tensor in sharded]
+        return list(map(id, members)), [t.dtype for t in sharded], [t.is_cpu for t in sharded]
 
 
 def adopt_replacements(units: list[Unit]) -> None:

@@ -17,10 +17,10 @@ from .reducer import Reducer
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import SCATTERED
-from .transitions import checked
+from .transitions import FastEnum, refuse_move
 
 
-class GradientState(enum.Enum):
+class GradientState(FastEnum):
     """How far the newest gradients have come. It is the same on every rank."""
 
     REDUCED = enum.auto()  # all are in the sharded gradient, or there are none
@@ -29,11 +29,13 @@ class GradientState(enum.Enum):
     SCATTERED = enum.auto()  # reduce-scattered, but not yet summed over the replicas
 
 
+# Before Python 3.12, reading a member from its class is slow.
+_REDUCED, _UNREDUCED, _REDUCING, _SCATTERED = GradientState
 _NEXT = {
-    GradientState.REDUCED: (GradientState.UNREDUCED,),
-    GradientState.UNREDUCED: (GradientState.UNREDUCED, GradientState.REDUCING),
-    GradientState.REDUCING: (GradientState.REDUCED, GradientState.SCATTERED),
-    GradientState.SCATTERED: (GradientState.UNREDUCED, GradientState.REDUCING),
+    _REDUCED: (_UNREDUCED,),
+    _UNREDUCED: (_UNREDUCED, _REDUCING),
+    _REDUCING: (_REDUCED, _SCATTERED),
+    _SCATTERED: (_UNREDUCED, _REDUCING),
 }
 
 
@@ -55,7 +57,7 @@ class Gradient:
         self.parameters, self.sharded, self.nbytes = parameters, reducer.sharded, reducer.nbytes
         self._mesh, self._settings, self._context, self._reducer = mesh, settings, context, reducer
         self._index = {each: index for index, each in enumerate(parameters)}
-        self.state = GradientState.REDUCED
+        self.state = _REDUCED
         self.is_lost = False  # interrupted outside a backward, and waiting for `discard`
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
@@ -72,7 +74,7 @@ class Gradient:
     @property
     def is_incomplete(self) -> bool:
         """Whether another reduction must start before `.grad` can be read."""
-        return self.state in (GradientState.UNREDUCED, GradientState.SCATTERED)
+        return self.state in (_UNREDUCED, _SCATTERED)
 
     @property
     def awaits_reduction(self) -> bool:
@@ -83,9 +85,9 @@ class Gradient:
     def is_due(self) -> bool:
         """Whether the strategy asks for a reduction that has not been made."""
         strategy = self._settings.strategy
-        if self.state is GradientState.SCATTERED:
+        if self.state is _SCATTERED:
             return strategy.all_reduces_gradients
-        return self.state is GradientState.UNREDUCED and strategy.syncs_gradients
+        return self.state is _UNREDUCED and strategy.syncs_gradients
 
     def free_if_cleared(self) -> None:
         if self._lease.slot is None:  # a reduction in flight may be writing to it
@@ -121,7 +123,7 @@ class Gradient:
     def mark_unreduced(self) -> None:
         """Call on every rank when any of them may have accumulated a gradient."""
         self.finish_reduction()
-        self._move(GradientState.UNREDUCED)
+        self._move(_UNREDUCED)
 
     def start_reduction(self, completely: bool = False) -> None:
         """Start the move that the strategy asks for, or else the whole way. Collective."""
@@ -133,14 +135,14 @@ class Gradient:
         self._apply_input_fn()
         slot = self._lease.acquire(self.nbytes)
         issue = self._reducer.copy_in(self._unreduced, slot, goal, self._scattered)
-        self._move(GradientState.REDUCING)
+        self._move(_REDUCING)
         context = self._context
         self._reduction = InFlight(context.streams, "reduce", self._reducer.tag, context.waits)
         slot.busy_with(self._reduction)
         self._reduction.launch(issue)
 
     def finish_reduction(self) -> None:
-        if self.state is not GradientState.REDUCING:
+        if self.state is not _REDUCING:
             return
         assert self._reduction is not None and self._lease.slot is not None
         self._lease.slot.use_on_current_stream()
@@ -152,7 +154,7 @@ class Gradient:
             self._reducer.store(self._reduction)
         self._reduction = None
         self._lease.release()
-        self._move(GradientState.SCATTERED if self._stops_at_scatter else GradientState.REDUCED)
+        self._move(_SCATTERED if self._stops_at_scatter else _REDUCED)
 
     def reduce_if_due(self) -> None:
         """Make a reduction that no call started, as when a module ran only in an earlier pass."""
@@ -219,10 +221,12 @@ class Gradient:
         self.reduce_completely()
 
     def _move(self, state: GradientState) -> None:
-        self.state = checked(_NEXT, self.state, state, self._reducer.tag)
+        if state not in _NEXT[self.state]:
+            refuse_move(self._reducer.tag, self.state, state)
+        self.state = state
 
     def _forget_incomplete(self) -> None:
-        self._unreduced, self._scattered, self.state = {}, None, GradientState.REDUCED
+        self._unreduced, self._scattered, self.state = {}, None, _REDUCED
 
     def _apply_input_fn(self) -> None:
         if (input_fn := self._settings.reduce_input_fn) is None or not self._unreduced:

@@ -140,7 +140,7 @@ class MainWeight:
         return locals_[:1] if packed else locals_, packed  # views share their buffer's counters
 
     def _locals(self) -> list[torch.Tensor]:
-        return [compat.local_tensor(each.sharded) for each in self._parameters]
+        return compat.local_tensors([each.sharded for each in self._parameters])
 
     def _is_packed(self) -> bool:
         return self.shard is not None and _addresses(self._locals()) == _addresses(

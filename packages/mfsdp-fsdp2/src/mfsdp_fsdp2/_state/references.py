@@ -29,21 +29,25 @@ class ReferenceCounts:
         if self._of_buffer() != self._idle_buffer:
             return True
         now, idle = self._of_tensors(), self._idle
-        return now != idle and any(now[index] != idle[index] for index in indices)
+        return now != idle and any(
+            new[index] != old[index]
+            for new, old in zip(now, idle, strict=True)
+            for index in indices
+        )
 
     def _of_buffer(self) -> tuple[int, int]:
         return compat.storage_users(self._shard.flat), sys.getrefcount(self._shard.flat)
 
-    def _of_tensors(self) -> list[tuple[int, ...]]:
-        counts = (
-            list(map(sys.getrefcount, self._tensors)),
-            map(compat.tensor_users, self._tensors),
-            map(sys.getrefcount, self._shard.locals),
+    def _of_tensors(self) -> list[list[int]]:
+        """Each kind of count, by parameter."""
+        return [
+            [*map(sys.getrefcount, self._tensors)],
+            [*map(compat.tensor_users, self._tensors)],
+            [*map(sys.getrefcount, self._shard.locals)],
             # A weak reference would not die with the gradient, as its holder expects.
-            map(weakref.getweakrefcount, self._tensors),
-            map(weakref.getweakrefcount, self._shard.locals),
-        )
-        return list(zip(*counts, strict=True))
+            [*map(weakref.getweakrefcount, self._tensors)],
+            [*map(weakref.getweakrefcount, self._shard.locals)],
+        ]
 
 
 def take_exclusively(gradients: dict[int, torch.Tensor]) -> list[torch.Tensor]:

@@ -34,7 +34,7 @@ class _Buffer:
         self.tensors[index] = tensor
 
     def is_kept_elsewhere(self, indices: Sequence[int]) -> bool:
-        if not all(map(operator.is_, map(compat.local_tensor, self.tensors), self.shard.locals)):
+        if not all(map(operator.is_, compat.local_tensors(self.tensors), self.shard.locals)):
             return True  # the user gave a gradient other memory
         return self._counts.any_held(indices)
 
@@ -103,7 +103,8 @@ class ShardedGradient:
             rows = [each.local_rows(reduced) for each in self._parameters]
             pairs = zip(shard.locals, rows, strict=True)
         for target, source in pairs:
-            source = source.to(target.device)
+            if self._settings.offload:
+                source = source.to(target.device)
             if not self.is_uninitialized:
                 target.add_(source, alpha=scale)
             elif source.dtype == target.dtype:

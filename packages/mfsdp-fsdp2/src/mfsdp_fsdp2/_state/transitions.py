@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from typing import TypeVar
-
-_State = TypeVar("_State", bound=enum.Enum)
+from typing import NoReturn
 
 
-def checked(
-    allowed: Mapping[_State, tuple[_State, ...]], old: _State, new: _State, subject: str
-) -> _State:
-    """`new`, if it may follow `old`."""
-    if new not in allowed[old]:
-        raise RuntimeError(
-            f"mfsdp cannot take {subject} from {old.name} to {new.name}. Call reset_iter_state() "
-            "on the root module to go on, and report this."
-        )
-    return new
+class FastEnum(enum.Enum):
+    """Its members are looked up in every hook, and Enum's own hash is a Python call."""
+
+    __hash__ = object.__hash__
+
+
+def refuse_move(subject: str, old: enum.Enum, new: enum.Enum) -> NoReturn:
+    raise RuntimeError(
+        f"mfsdp cannot take {subject} from {old.name} to {new.name}. Call reset_iter_state() "
+        "on the root module to go on, and report this."
+    )

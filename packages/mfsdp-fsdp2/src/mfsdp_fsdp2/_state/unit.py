@@ -23,14 +23,14 @@ from .parameter import Location, ManagedParameter
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
-from .transitions import checked
+from .transitions import FastEnum, refuse_move
 from .unsharded_weight import UnshardedWeight
 
 UNIT = "_mfsdp_unit"  # the attribute of a sharded module that holds its unit
 _OWNER = "_mfsdp_owner"  # the attribute of a sharded parameter that leads to its unit and group
 
 
-class UnitState(enum.Enum):
+class UnitState(FastEnum):
     SHARDED = enum.auto()  # holds no slot
     GATHERING = enum.auto()  # some groups hold slots, which may not be filled yet
     GATHERED = enum.auto()  # all weights are in slots, but modules have the sharded parameters
@@ -38,16 +38,18 @@ class UnitState(enum.Enum):
     SUSPENDED = enum.auto()  # modules have the copies of full_parameters(), and hooks do nothing
 
 
+# Before Python 3.12, reading a member from its class is slow.
+_SHARDED, _GATHERING, _GATHERED, _UNSHARDED, _SUSPENDED = UnitState
 _NEXT = {
-    UnitState.SHARDED: (UnitState.GATHERING, UnitState.SUSPENDED),
-    UnitState.GATHERING: (UnitState.GATHERED, UnitState.SHARDED),
-    UnitState.GATHERED: (UnitState.UNSHARDED, UnitState.GATHERING, UnitState.SHARDED),
-    UnitState.UNSHARDED: (UnitState.GATHERED,),
-    UnitState.SUSPENDED: (UnitState.SHARDED,),
+    _SHARDED: (_GATHERING, _SUSPENDED),
+    _GATHERING: (_GATHERED, _SHARDED),
+    _GATHERED: (_UNSHARDED, _GATHERING, _SHARDED),
+    _UNSHARDED: (_GATHERED,),
+    _SUSPENDED: (_SHARDED,),
 }
 
 
-class Pin(enum.Enum):
+class Pin(FastEnum):
     """A reason to stay gathered while no forward or backward of the unit is running."""
 
     STRATEGY = enum.auto()  # it does not reshard after the pass that ran last
@@ -69,10 +71,11 @@ class Unit:
         self._modules = [weakref.ref(module) for module in modules]
         self.groups, self.mesh, self.settings, self.ignored = groups, mesh, settings, ignored
         self.name = type(modules[0]).__name__
-        self.state = UnitState.SHARDED
+        self.state = _SHARDED
         self.pins: set[Pin] = set()
         self.weights: list[UnshardedWeight] = []  # the groups', once they are prepared
         self.root: Any = None  # the runtime's state of the model, for while this unit is outermost
+        self.runtime: Any = None
         self._calls: set[object] = set()  # the forwards and backwards that are running
         self._parent: weakref.ref[Unit] | None = None
         self._forward_prefetch: list[weakref.ref[Unit]] = []
@@ -100,16 +103,18 @@ class Unit:
         return self._parent() if self._parent else None
 
     def outermost(self) -> Unit:
-        parent = self._parent and self._parent()
-        return parent.outermost() if parent else self
+        unit = self
+        while parent := unit._parent and unit._parent():
+            unit = parent
+        return unit
 
     def place(self, name: str, parent: Unit | None) -> None:
         self.name = name
         if parent is not None:
             self._parent = weakref.ref(parent)
 
-    def set_root(self, root: object) -> None:
-        self.root = root
+    def join_runtime(self, runtime: object, root: object) -> None:
+        self.runtime, self.root = runtime, root
 
     def parameters(self) -> Iterator[ManagedParameter]:
         for group in self.groups:
@@ -194,38 +199,37 @@ class Unit:
 
     def start_gather(self, during: Unit | None = None) -> None:
         if self._begin_gathering():
-            # Ranks compare what they are running too, so a unit that one skips is named at once.
-            occasion = f" during {during.name}" if during else ""
             for weight in self.weights:
-                weight.start_gather(occasion)
+                if not weight.has_slot:
+                    weight.start_gather(during.name if during else None)
 
     def prefetch(self, during: Unit) -> None:
         """Start gathering, but only into slots that are free anyway."""
         if self._begin_gathering():
             for weight in self.weights:
                 if not weight.has_slot and weight.has_room:
-                    weight.start_gather(f" during {during.name}")
+                    weight.start_gather(during.name)
 
     def unshard(self) -> None:
         """Give the modules the unsharded parameters, gathering them if need be."""
-        if self.state is UnitState.SUSPENDED:
+        if self.state is _SUSPENDED:
             raise RuntimeError(f"{self.name} cannot be gathered inside full_parameters().")
         self.start_gather()
         for weight in self.weights:
             weight.finish_gather()  # even if unsharded already, since this may be another stream
-        if self.state is UnitState.GATHERING:
-            self._move(UnitState.GATHERED)
-        if self.state is UnitState.GATHERED:
-            self._move(UnitState.UNSHARDED)
+        if self.state is _GATHERING:
+            self._move(_GATHERED)
+        if self.state is _GATHERED:
+            self._move(_UNSHARDED)
             for group in self.groups:
                 group.bind_unsharded()
 
     def bind_sharded(self) -> None:
         """Give the modules the sharded parameters back. Local; the weights stay gathered."""
-        if self.state is UnitState.UNSHARDED:
+        if self.state is _UNSHARDED:
             for weight in self.weights:
                 weight.bind_sharded()
-            self._move(UnitState.GATHERED)
+            self._move(_GATHERED)
             for weight in self.weights:
                 weight.store_edits()
 
@@ -244,8 +248,8 @@ class Unit:
 
     def forget_copies(self, stale: Collection[UnshardedWeight]) -> None:
         """Call between passes, with the weights whose main weight has changed on any rank."""
-        if stale and self.state is UnitState.GATHERED and any(w in stale for w in self.weights):
-            self._move(UnitState.GATHERING)
+        if stale and self.state is _GATHERED and any(w in stale for w in self.weights):
+            self._move(_GATHERING)
         for weight in self.weights:
             weight.forget_copies(weight in stale)
         if stale and not self.has_all_slots:
@@ -253,11 +257,11 @@ class Unit:
 
     def suspend(self) -> None:
         self._release(reusable=False)
-        self._move(UnitState.SUSPENDED)
+        self._move(_SUSPENDED)
 
     def resume(self) -> None:
-        if self.state is UnitState.SUSPENDED:
-            self._move(UnitState.SHARDED)
+        if self.state is _SUSPENDED:
+            self._move(_SHARDED)
 
     def reset(self) -> None:
         """From wherever an interruption left it, become sharded and trust no gathered copy."""
@@ -278,7 +282,7 @@ class Unit:
 
     def note_gradient(self, task: int) -> bool:
         """Autograd has made a gradient. Returns whether it is the first to wait, in this task."""
-        if self.mesh.device.type != "cpu":
+        if self.mesh.has_streams:
             self._gradient_streams.add(current_stream(self.mesh.device))
         is_first, self._gradient_task = task != self._gradient_task, task
         return is_first
@@ -286,7 +290,7 @@ class Unit:
     def collect_gradients(self) -> None:
         if self._gradient_task is not None:
             self._gradient_task = None
-            is_foreign = any([wait_stream(each) for each in self._gradient_streams])
+            is_foreign = any(list(map(wait_stream, self._gradient_streams)))
             self._gradient_streams.clear()
             reader = current_stream(self.mesh.device) if is_foreign else None
             for group in self.groups:
@@ -298,19 +302,21 @@ class Unit:
             weight.take_gradients()
 
     def _begin_gathering(self) -> bool:
-        if self.state is UnitState.SHARDED:
-            self._move(UnitState.GATHERING)
-        return self.state is UnitState.GATHERING
+        if self.state is _SHARDED:
+            self._move(_GATHERING)
+        return self.state is _GATHERING
 
     def _release(self, reusable: bool) -> None:
         self.bind_sharded()
-        if self.state in (UnitState.GATHERING, UnitState.GATHERED):
+        if self.state in (_GATHERING, _GATHERED):
             for weight in self.weights:
                 weight.release(reusable)
-            self._move(UnitState.SHARDED)
+            self._move(_SHARDED)
 
     def _move(self, state: UnitState) -> None:
-        self.state = checked(_NEXT, self.state, state, self.name)
+        if state not in _NEXT[self.state]:
+            refuse_move(self.name, self.state, state)
+        self.state = state
 
 
 def unit_of(module: nn.Module) -> Unit | None:
@@ -324,7 +330,7 @@ def units_in(module: nn.Module) -> list[Unit]:
 
 def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
     """The prepared groups that hold any of `parameters`, each with its unit."""
-    found = (vars(each).get(_OWNER) or _owner_of_memory(each) for each in parameters)
+    found = [each.__dict__.get(_OWNER) or _owner_of_memory(each) for each in parameters]
     owners = {id(owner): owner for owner in found if owner}
     pairs = [(unit(), group()) for unit, group in owners.values()]
     return [(unit, group) for unit, group in pairs if unit and group]

@@ -202,8 +202,9 @@ class UnshardedParameters:
     def take_gradients(self) -> list[torch.Tensor | None]:
         """What autograd has accumulated on each parameter since the last call."""
         found = list(map(compat.raw_grad.__get__, self.tensors))
-        for tensor in self.tensors:
-            compat.raw_grad.__set__(tensor, None)
+        for tensor, gradient in zip(self.tensors, found, strict=True):
+            if gradient is not None:
+                compat.raw_grad.__set__(tensor, None)
         return found
 
     def is_viewed_by(self, tensor: torch.Tensor) -> bool:

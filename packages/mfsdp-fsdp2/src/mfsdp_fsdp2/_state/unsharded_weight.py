@@ -108,13 +108,12 @@ class UnshardedWeight:
         if self._lease.slot is None:
             self._version = object()
 
-    def start_gather(self, occasion: str) -> None:
-        if self._lease.slot is not None:
-            return
+    def start_gather(self, during: str | None) -> None:
         slot = self._lease.acquire(self.nbytes, self._version)
         views = self._views = slot.views(self, self._view)
         if slot.version is not self._version:
-            tag = f"gather of {self._context.label}{occasion}"
+            # Ranks compare what they are running too, so a unit that one skips is named at once.
+            tag = f"gather of {self._context.label}" + (f" during {during}" if during else "")
             gather = self._gather = InFlight(
                 self._context.streams, "gather", tag, self._context.waits
             )

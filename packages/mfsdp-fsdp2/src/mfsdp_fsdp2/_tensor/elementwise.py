@@ -53,7 +53,7 @@ def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     if shardings is not None:
         for position, column in columns.items():
             if type(column[0]) is ShardedDTensor:
-                plain[position] = list(map(compat.local_tensor, column))
+                plain[position] = compat.local_tensors(column)
                 if position in written:
                     torch.autograd.graph.increment_version(plain[position])
     else:
