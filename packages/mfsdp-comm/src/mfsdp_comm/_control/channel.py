@@ -274,7 +274,10 @@ class Channel:
                 raise self._error_for(departure, header)
 
     def _left(self) -> tuple[Departure, ...]:
-        return self._monitor.departures.get(self.number, ()) if self._monitor else ()
+        if self._monitor is None:
+            return ()
+        self._monitor.wake_if_notified()
+        return self._monitor.departures.get(self.number, ())
 
     def _error_for(self, departure: Departure, header: bytes) -> CommunicationError:
         rank = self.global_ranks[departure.rank]

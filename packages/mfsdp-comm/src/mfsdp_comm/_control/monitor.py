@@ -33,7 +33,8 @@ _TEXT_BYTES = 2048
 _NOTICE = struct.Struct(f"<QH{_TEXT_BYTES}s{_TEXT_BYTES}s")
 _RECEIVES_POSTED = 8
 _ABSENT_LISTED = 200  # So many fit into a notice.
-_IDLE_SECONDS, _BUSY_SECONDS = 0.05, 0.002
+# Each look for notices takes the GIL from the training thread, so an idle monitor looks seldom.
+_IDLE_SECONDS, _BUSY_SECONDS = 0.25, 0.002
 _HANDOVER_SECONDS = 0.5
 
 
@@ -56,7 +57,7 @@ class Watched(Protocol):
 
 
 class _Neighbour:
-    """The notices on one link. Only the monitor's thread uses it."""
+    """The notices on one link. Other threads may only read `has_news`."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -64,6 +65,10 @@ class _Neighbour:
         self._heard = self._heard_when_last_sent = 0
         self._sends: deque[Message] = deque()
         self._receives = deque(self._listen() for _ in range(_RECEIVES_POSTED))
+
+    @property
+    def has_news(self) -> bool:
+        return self._receives[0].arrived
 
     def send(self, fields: list[Any], reason: str = "") -> None:
         text = json.dumps(fields).encode()
@@ -74,7 +79,7 @@ class _Neighbour:
         self.sent, self._heard_when_last_sent = self.sent + 1, self._heard
 
     def receive(self) -> tuple[list[Any], str] | None:
-        if not self._receives[0].arrived:
+        if not self.has_news:
             return None
         message = self._receives.popleft()
         self.link.finish(message)
@@ -135,6 +140,12 @@ class Monitor:
         self._requests.put(sent.release)
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             sent.acquire(timeout=_HANDOVER_SECONDS)
+
+    def wake_if_notified(self) -> None:
+        """For a rank that is waiting, or about to: it should hear of a fault at once."""
+        for neighbour in self._neighbours:
+            if neighbour.has_news and self._requests.empty():
+                self._requests.put(lambda: None)
 
     def probe(self) -> None:
         self._requests.put(self._probe)
