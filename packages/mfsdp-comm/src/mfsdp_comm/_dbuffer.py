@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
@@ -76,6 +76,9 @@ class Transition(Generic[_Buffer]):
         return self.result
 
 
+_Move = Callable[["DBuffer", str], "Transition[DBuffer]"]
+
+
 class DBuffer:
     """The part of a layout's lanes that this rank holds.
 
@@ -103,7 +106,7 @@ class DBuffer:
         if isinstance(storage, torch.Tensor):
             storage = _split_lanes(storage, sizes)
         self.lanes = tuple(storage)
-        self._checked_moves: set[tuple[State, ...]] = set()
+        self._first_moves: dict[tuple[State, ...], _Move] = {}  # by the states that they lead to
         # The lanes of the buffers that this one was cut from, outermost first. Holding those
         # buffers themselves would make a reference cycle.
         self._outer_lanes: tuple[tuple[torch.Tensor, ...], ...] = ()
@@ -159,7 +162,8 @@ class DBuffer:
 
     def copy_(self, source: DBuffer) -> None:
         """Copy a buffer that holds the same rows, converting dtype and device."""
-        if source._ranks != self._ranks or source.layout != self.layout:
+        is_alike = source.layout is self.layout or source.layout == self.layout
+        if source._ranks != self._ranks or not is_alike:
             raise ValueError("DBuffer.copy_ needs a source with the same layout and rows.")
         for target, lane in zip(self.lanes, source.lanes, strict=True):
             # A copy to the host must have landed before the caller reads it.
@@ -172,37 +176,41 @@ class DBuffer:
         be the `shard` of a larger one, which it then fills.
         """
         states = tuple(states)
-        if states not in self._checked_moves:
+        if (move := self._first_moves.get(states)) is None:
             self._check_move(states)
-            self._checked_moves.add(states)
-        transition = self._move_towards(states, tag)
-        while transition.result.states != states:
-            transition = transition.wait()._move_towards(states, tag)
-        return transition
+            move = self._first_moves[states] = self._first_move(states)
+        transition = move(self, tag)
+        if transition.result.states == states:
+            return transition
+        return transition.wait().redistribute(states, tag=tag)
 
     def all_gather(self, *, tag: str = "") -> Transition[DBuffer]:
         """Sharded to replicated: fill this buffer from every rank's `shard`."""
-        axis = self._axis_in(self._depth, State.REPLICATED, "all_gather")
-        handles = [
-            axis.all_gather(full, shard, counts=counts, tag=tag)
-            for full, shard, counts in self._collectives
-        ]
-        return Transition(self, handles)
+        self._check_axis(State.REPLICATED, "all_gather")
+        return self._all_gather(tag)
 
     def reduce_scatter(self, *, tag: str = "") -> Transition[DBuffer]:
         """Partial to sharded: leave the sum in `shard`; the rest becomes undefined."""
-        axis = self._axis_in(self._depth, State.PARTIAL, "reduce_scatter")
-        handles = [
-            axis.reduce_scatter(shard, full, counts=counts, tag=tag)
-            for full, shard, counts in self._collectives
-        ]
-        return Transition(self.shard, handles)
+        self._check_axis(State.PARTIAL, "reduce_scatter")
+        return self._reduce_scatter(tag)
 
     def all_reduce(self, *, tag: str = "") -> Transition[DBuffer]:
         """Partial to replicated, along the outermost partial axis."""
         if State.PARTIAL not in self.states:
             raise ValueError("all_reduce needs a partial axis, and this DBuffer has none.")
         return self._all_reduce(self.states.index(State.PARTIAL), tag)
+
+    def _all_gather(self, tag: str) -> Transition[DBuffer]:
+        axis, handles = self.axes[self._depth], []
+        for full, shard, counts in self._collectives:
+            handles.append(axis.all_gather(full, shard, counts=counts, tag=tag))
+        return Transition(self, handles)
+
+    def _reduce_scatter(self, tag: str) -> Transition[DBuffer]:
+        axis, handles = self.axes[self._depth], []
+        for full, shard, counts in self._collectives:
+            handles.append(axis.reduce_scatter(shard, full, counts=counts, tag=tag))
+        return Transition(self.shard, handles)
 
     def _all_reduce(self, index: int, tag: str) -> Transition[DBuffer]:
         handles = [self.axes[index].all_reduce(lane, tag=tag) for lane in self.lanes]
@@ -222,18 +230,19 @@ class DBuffer:
                 "`shard`."
             )
 
-    def _move_towards(self, states: tuple[State, ...], tag: str) -> Transition[DBuffer]:
+    def _first_move(self, states: tuple[State, ...]) -> _Move:
+        """It takes the buffer as an argument: holding it would make a reference cycle."""
         if states == self.states:
-            return Transition(self, [])
+            return lambda buffer, _: Transition(buffer, [])
         depth = states.count(State.SHARDED)
         if self._depth > depth:
-            return self._enclosing.all_gather(tag=tag)
+            return lambda buffer, tag: buffer._enclosing._all_gather(tag)
         if self._depth == depth:
             index = next(i for i, state in enumerate(states) if state is not self.states[i])
-            return self._all_reduce(index, tag)
+            return lambda buffer, tag: buffer._all_reduce(index, tag)
         if self.states[self._depth] is State.PARTIAL:
-            return self.reduce_scatter(tag=tag)
-        return Transition(self.shard, [])
+            return DBuffer._reduce_scatter
+        return lambda buffer, _: Transition(buffer.shard, [])
 
     def _view(
         self,
@@ -274,13 +283,12 @@ class DBuffer:
     def _states_with(self, index: int, state: State) -> tuple[State, ...]:
         return (*self.states[:index], state, *self.states[index + 1 :])
 
-    def _axis_in(self, index: int, state: State, operation: str) -> Axis:
-        if self.states[index : index + 1] != (state,):
+    def _check_axis(self, state: State, operation: str) -> None:
+        if self.states[self._depth : self._depth + 1] != (state,):
             raise ValueError(
                 f"{operation} needs a DBuffer whose first unsharded axis is {state.value}, "
                 f"but its states are {[state.value for state in self.states]}."
             )
-        return self.axes[index]
 
 
 def _depth(axes: Sequence[Axis], states: Sequence[State]) -> int:

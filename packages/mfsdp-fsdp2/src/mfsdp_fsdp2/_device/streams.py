@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,7 +89,7 @@ class InFlight:
             if copy_in is not None:
                 traced("copy in", self._subject, copy_in)
             # With no side stream, starting the work holds up computation too.
-            traced("launch", self._subject, self._waits.time, lambda: issue(self._transitions))
+            traced("launch", self._subject, self._waits.time, partial(issue, self._transitions))
             return
         current = self._streams.module.current_stream()
         if inline:

@@ -103,7 +103,7 @@ class BackwardPass:
         expected = None if chosen else tape.exit_before(call.exit)
         if expected is not None and expected.unit.settings.gather_in_backward:
             self._prefetched.append(expected.unit)
-            expected.unit.prefetch(unit)
+            expected.unit.start_gather(unit, if_room=True)
         if unit.settings.gather_in_backward:
             unit.unshard()
 
@@ -169,8 +169,9 @@ class _GraphTask:
         compat.after_graph_task(callback)
 
     def join(self, unit: Unit) -> BackwardPass:
-        runtime, root = locate(unit)
-        current = self._passes.get(root) or runtime.run(root, self._join, runtime, root)
+        if (current := self._passes.get(unit.outermost().root)) is None:
+            runtime, root = locate(unit)
+            current = runtime.run(root, self._join, runtime, root)
         current.refuse_if_abandoned()
         return current
 
@@ -227,8 +228,10 @@ def reach(tape: Tape, position: int, _: Any) -> None:
 
 def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
     """The hook on unsharded parameters. It catches gradients that passed no call's outputs."""
-    unit = reference()
-    if unit is not None and unit.note_gradient(compat.graph_task_id()):
+    unit, task = reference(), compat.graph_task_id()
+    if unit is None or (unit.gradient_task == task and not unit.mesh.has_streams):
+        return
+    if unit.note_gradient(task):
         _this_task().join(unit)
 
 

@@ -70,8 +70,8 @@ class ForwardPass:
         expected = self._prediction.next_unit
         if expected is not None and expected is not unit:
             expected.reshard_if_idle()  # it was prefetched in vain
-        unit.start_gather()
         if not self.is_recomputation:
+            unit.start_gather()  # before the prefetch, which would take its slot
             self._prefetch_after(unit)
         unit.unshard()
         running = _Running(unit, self._tape.record_entry(unit) if grad_enabled else None)
@@ -80,12 +80,12 @@ class ForwardPass:
 
     def finish_output(self, unit: Unit, output: Any) -> tuple[Any, bool]:
         """Hook backward onto `unit`'s output. Returns it, and whether it is part of a graph."""
-        call = next(each.call for each in reversed(self._running) if each.unit is unit)
+        call = [each.call for each in self._running if each.unit is unit][-1]
         output = map_tensors(output, functools.partial(_finish_tensor, unit, call is not None))
         return output, call is not None and _hook_outputs(output, self._tape, call)
 
     def leave(self, unit: Unit, has_graph: bool) -> None:
-        if not self.is_inside(unit):  # abandoned meanwhile
+        if not self._running:  # abandoned meanwhile
             return
         while self._running[-1].unit is not unit:  # cut short by an exception that a module caught
             runtime, root = locate(self._running[-1].unit)
@@ -123,10 +123,7 @@ class ForwardPass:
             if root not in self.roots:
                 runtime.run(root, self._admit, runtime, root)
             self._prefetched.append(following)
-            if chosen:
-                following.start_gather(unit)
-            else:
-                following.prefetch(unit)
+            following.start_gather(unit, if_room=not chosen)
 
     def _pop(self) -> Call | None:
         unit, call = running = self._running[-1]

@@ -6,6 +6,7 @@ A step concerns only the models whose parameters it holds, or whose local tensor
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from .._tensor import ShardedDTensor, shard_like
 from .runtime import locate
 
 _ALIGNED = "_mfsdp_aligned"  # on an optimizer: the state and the layouts that were last matched
+_STEPPING = "_mfsdp_stepping"  # on an optimizer: the groups that its present step updates
 
 
 @functools.cache
@@ -37,16 +39,19 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     parameters = _parameters(optimizer)
     _refuse_unused(parameters)
     any_steps.note()
-    sharded = [each for each in parameters if isinstance(each, ShardedDTensor)]
-    if not sharded:
-        return
-    _refuse_torchao(optimizer)
-    for unit, group in owners_of(sharded):
+    sharded = [each for each in parameters if type(each) is ShardedDTensor]
+    if sharded:
+        _refuse_torchao(optimizer)
+    owners = owners_of(parameters)
+    vars(optimizer)[_STEPPING] = [weakref.ref(group) for _, group in owners]
+    for unit, group in owners:
         # The copy is about to go stale, and an edit of it would then undo the step.
         if unit.state is UnitState.UNSHARDED:
             runtime, root = locate(unit)
             runtime.settle(root, unit.bind_sharded_if_idle)
         group.main.note_step()  # also here, since the step may not finish
+    if not sharded:
+        return
     layouts = [each._sharding for each in sharded]
     state, earlier = vars(optimizer).get(_ALIGNED, (None, None))
     if state is not optimizer.state or layouts != earlier:  # loading replaces the dictionary
@@ -57,9 +62,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 @compat.never_compiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     any_steps.note()
-    for _, group in owners_of(_parameters(optimizer)):
+    for group in filter(None, [each() for each in vars(optimizer).pop(_STEPPING, ())]):
         group.main.note_step()  # a closure may have gathered the weights since `_before_step`
-        if is_capturing(group.mesh.device):
+        if group.mesh.has_streams and is_capturing(group.mesh.device):
             group.main.mark_captured()
 
 
@@ -69,7 +74,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _refuse_unused(parameters: list[torch.Tensor]) -> None:
     for parameter in parameters:
-        attributes = vars(parameter)
+        attributes = parameter.__dict__
         if REPLACED in attributes and parameter.requires_grad:
             raise RuntimeError(
                 f"This optimizer holds parameter {attributes[REPLACED]!r} from before it was "

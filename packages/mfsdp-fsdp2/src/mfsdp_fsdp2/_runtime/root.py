@@ -43,7 +43,7 @@ class Root:
         self._suffix: str | None = None  # of its operations' tags; None before the first set-up
         self._capture = Capture()
         self._last_stream = LastStream(self._device)
-        self._is_evaluating = False
+        self._is_evaluating = self._awaits_backward = False
         self._post_optimizer_event: Any = None
         self._finalizing = Reductions(Gradient.finish_finalizing)
 
@@ -84,7 +84,10 @@ class Root:
         unsharded = [(u, Pin.USER in u.pins) for u in units if u.state is UnitState.UNSHARDED]
         for unit in units:
             unit.bind_sharded()
-            unit.drop_uncollected_gradients()  # of a backward that failed before it reached us
+            # A backward may have failed before it reached a hook, or inside the first.
+            if self._awaits_backward or unit.gradient_task is not None:
+                unit.drop_uncollected_gradients()
+        self._awaits_backward |= trains
         if not self._is_set_up():
             self._set_up(resources, on_gradient)
         # Ranks may run different numbers of evaluations on weights that stay gathered.
@@ -135,6 +138,7 @@ class Root:
             mesh.backend.step_finished()
             for gradient, bits in zip(gradients, used, strict=True):
                 gradient.end_backward(bits, complete)
+        self._awaits_backward = False
         self.finish_reading_host()
 
     def finalize_backward(self, complete: Callable[[], None]) -> Reductions:

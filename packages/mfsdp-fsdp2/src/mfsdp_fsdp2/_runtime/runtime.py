@@ -170,7 +170,9 @@ class Runtime:
         try:
             guard.enter()
             if not is_nested:
-                self._lock_for(thread, waits, checks=first is not None)
+                if not self._lock.acquire(False):
+                    self._wait_for_lock(waits, checks=first is not None)
+                self._thread = thread
                 if first is not None:
                     first()
             result = work(*arguments)
@@ -182,15 +184,12 @@ class Runtime:
             raise
         return result
 
-    def _lock_for(self, thread: int, waits: bool, checks: bool) -> None:
-        while not (
-            self._lock.acquire(False) or (waits and self._lock.acquire(True, _LOCK_SECONDS))
-        ):
-            if not waits:
-                raise ConcurrentUseError
+    def _wait_for_lock(self, waits: bool, checks: bool) -> None:
+        if not waits:
+            raise ConcurrentUseError
+        while not self._lock.acquire(True, _LOCK_SECONDS):
             if checks:  # the holder may be waiting for this thread, inside a user's hook
                 self._refuse_other_threads()
-        self._thread = thread
 
     def _leave(self, guard: compat.NoGradGuard, is_nested: bool) -> None:
         guard.exit()

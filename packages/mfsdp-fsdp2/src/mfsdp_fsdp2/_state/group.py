@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -23,6 +24,7 @@ from .unsharded_weight import UnshardedWeight
 # Below this share of a group, trainable parameters get a layout of their own. Its shards are
 # uneven, which vendor kernels cannot accelerate, so a few frozen norms are not worth it.
 _COMPACT_BELOW = 0.9
+_IS_TRAINABLE = operator.attrgetter("sharded.requires_grad")
 
 
 class Group:
@@ -106,7 +108,7 @@ class Group:
         return Group(parameters, layout, self.mesh, self.settings, self.is_quantized)
 
     def _follow_trainability(self) -> None:
-        trainable = [each.sharded.requires_grad for each in self.parameters]
+        trainable = list(map(_IS_TRAINABLE, self.parameters))
         if trainable != self._trainable:
             if self.gradient is not None:
                 self.gradient.complete()  # the parameters keep their `.grad`

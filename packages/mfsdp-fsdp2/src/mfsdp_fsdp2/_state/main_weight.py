@@ -16,6 +16,8 @@ from .._device.mesh import DataParallel
 from .parameter import ManagedParameter
 from .settings import Settings
 
+_SHARDED = operator.attrgetter("sharded")
+
 
 class Shard:
     """One flat buffer in the layout's sharded state, and each parameter's rows within it."""
@@ -140,7 +142,7 @@ class MainWeight:
         return locals_[:1] if packed else locals_, packed  # views share their buffer's counters
 
     def _locals(self) -> list[torch.Tensor]:
-        return compat.local_tensors([each.sharded for each in self._parameters])
+        return compat.local_tensors([*map(_SHARDED, self._parameters)])
 
     def _is_packed(self) -> bool:
         return self.shard is not None and _addresses(self._locals()) == _addresses(

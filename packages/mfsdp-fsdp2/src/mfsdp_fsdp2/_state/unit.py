@@ -81,7 +81,7 @@ class Unit:
         self._forward_prefetch: list[weakref.ref[Unit]] = []
         self._backward_prefetch: list[weakref.ref[Unit]] = []
         self.moves_inputs = False  # to the device; a recomputation repeats what the forward did
-        self._gradient_task: int | None = None  # the backward whose gradients wait for collection
+        self.gradient_task: int | None = None  # the backward whose gradients wait for collection
         self._gradient_streams: set[torch.Stream | None] = set()  # that autograd made those on
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
@@ -134,11 +134,11 @@ class Unit:
 
     @property
     def forward_prefetch(self) -> list[Unit]:
-        return living(self._forward_prefetch)
+        return living(self._forward_prefetch) if self._forward_prefetch else []
 
     @property
     def backward_prefetch(self) -> list[Unit]:
-        return living(self._backward_prefetch)
+        return living(self._backward_prefetch) if self._backward_prefetch else []
 
     def set_forward_prefetch(self, units: Iterable[Unit]) -> None:
         self._forward_prefetch = list(map(weakref.ref, units))
@@ -197,18 +197,13 @@ class Unit:
     def has_all_slots(self) -> bool:
         return all(weight.has_slot for weight in self.weights)
 
-    def start_gather(self, during: Unit | None = None) -> None:
-        if self._begin_gathering():
-            for weight in self.weights:
-                if not weight.has_slot:
-                    weight.start_gather(during.name if during else None)
-
-    def prefetch(self, during: Unit) -> None:
-        """Start gathering, but only into slots that are free anyway."""
-        if self._begin_gathering():
-            for weight in self.weights:
-                if not weight.has_slot and weight.has_room:
-                    weight.start_gather(during.name)
+    def start_gather(self, during: Unit | None = None, if_room: bool = False) -> None:
+        """With `if_room`, as for a prefetch, only into slots that are free anyway."""
+        if self.state is _SHARDED:
+            self._move(_GATHERING)
+        for weight in self.weights if self.state is _GATHERING else ():
+            if not weight.has_slot and (not if_room or weight.has_room):
+                weight.start_gather(during.name if during else None)
 
     def unshard(self) -> None:
         """Give the modules the unsharded parameters, gathering them if need be."""
@@ -276,7 +271,7 @@ class Unit:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return False
         local = compat.local_part(tensor)
-        return any(weight.is_viewed_by(local) for weight in self.weights)
+        return True in [weight.is_viewed_by(local) for weight in self.weights]
 
     # Its gradients
 
@@ -284,12 +279,12 @@ class Unit:
         """Autograd has made a gradient. Returns whether it is the first to wait, in this task."""
         if self.mesh.has_streams:
             self._gradient_streams.add(current_stream(self.mesh.device))
-        is_first, self._gradient_task = task != self._gradient_task, task
+        is_first, self.gradient_task = task != self.gradient_task, task
         return is_first
 
     def collect_gradients(self) -> None:
-        if self._gradient_task is not None:
-            self._gradient_task = None
+        if self.gradient_task is not None:
+            self.gradient_task = None
             is_foreign = any(list(map(wait_stream, self._gradient_streams)))
             self._gradient_streams.clear()
             reader = current_stream(self.mesh.device) if is_foreign else None
@@ -297,17 +292,13 @@ class Unit:
                 group.collect_gradients(reader)
 
     def drop_uncollected_gradients(self) -> None:
-        self._gradient_task = None
+        self.gradient_task = None
         for weight in self.weights:
             weight.take_gradients()
 
-    def _begin_gathering(self) -> bool:
-        if self.state is _SHARDED:
-            self._move(_GATHERING)
-        return self.state is _GATHERING
-
     def _release(self, reusable: bool) -> None:
-        self.bind_sharded()
+        if self.state is _UNSHARDED:
+            self.bind_sharded()
         if self.state in (_GATHERING, _GATHERED):
             for weight in self.weights:
                 weight.release(reusable)
@@ -331,8 +322,8 @@ def units_in(module: nn.Module) -> list[Unit]:
 def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
     """The prepared groups that hold any of `parameters`, each with its unit."""
     found = [each.__dict__.get(_OWNER) or _owner_of_memory(each) for each in parameters]
-    owners = {id(owner): owner for owner in found if owner}
-    pairs = [(unit(), group()) for unit, group in owners.values()]
+    owners = dict(zip(map(id, found), found, strict=True))
+    pairs = [(unit(), group()) for unit, group in filter(None, owners.values())]
     return [(unit, group) for unit, group in pairs if unit and group]
 
 

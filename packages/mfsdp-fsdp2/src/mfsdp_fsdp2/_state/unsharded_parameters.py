@@ -189,6 +189,8 @@ class UnshardedParameters:
     def take_edits(self) -> list[int]:
         """The indices of the parameters modified in place since the last call."""
         before, self._versions = self._versions, compat.versions(self.tensors)
+        if before == self._versions and not self._untracked:
+            return []
         edited = {index for index, data in self._untracked.items() if compat.take_version(data)}
         if before != self._versions:
             edited.update(i for i, version in enumerate(self._versions) if version != before[i])

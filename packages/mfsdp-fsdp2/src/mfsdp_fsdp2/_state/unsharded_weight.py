@@ -58,6 +58,7 @@ class UnshardedWeight:
             QuantizedFormat(*contents, quantize) if quantize else PlainFormat(*contents)
         )
         self.nbytes = self._format.nbytes
+        self._whole_states = mesh.states(WHOLE)
         own_pool = previous._own_pool if previous else None
         self._own_pool: SlotPool | None = self._plan_own_pool(own_pool)
         self._lease = Lease(self._own_pool or context.pool)
@@ -151,7 +152,7 @@ class UnshardedWeight:
             return
         if self._is_readable and self._tensors is not None:
             self._tensors.release()
-            for reader in self._tensors.take_recorded_streams():
+            for reader in self._tensors.take_recorded_streams() if self._mesh.has_streams else ():
                 slot.use_on_current_stream()
                 wait_stream(reader)
         self._is_readable = False
@@ -232,7 +233,7 @@ class UnshardedWeight:
         if self._post_forward_is_current:
             issued.append(views.post_forward_shard.redistribute([WHOLE.shard], tag=tag))
         else:
-            issued.append(views.shard.redistribute(self._mesh.states(WHOLE), tag=tag))
+            issued.append(views.shard.redistribute(self._whole_states, tag=tag))
 
     def _keep_post_forward_shard(self, views: _Views) -> None:
         if views.post_forward_shard is None:
