@@ -21,10 +21,12 @@ from fsdp_harness import (
     seeded,
     shard_blocks,
     square_loss,
+    tiny_direct_sums,
 )
 from mfsdp_comm import CommunicationError, _collectives
 from mfsdp_comm.testing import RankPool
 from mfsdp_fsdp2 import MXFP8, _safetensors, fully_shard, save_safetensors
+from mfsdp_fsdp2._state import cpu
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import fsdp
@@ -84,6 +86,24 @@ def export_after_a_broken_wait(backend, folder):
     assert_exported(folder)
     with pytest.raises(CommunicationError, match="KeyboardInterrupt"):
         model(batch())
+
+
+def interrupt_a_direct_sum(folder):
+    with tiny_direct_sums():
+        model = shard_blocks(seeded(), backend="shm")
+        # A rank may hear of its peer's interrupt before its own.
+        stops = pytest.raises((KeyboardInterrupt, CommunicationError))
+        with mock.patch.object(cpu, "_add_up", interrupt), stops:
+            square_loss(model, batch(), 0).backward()
+    save_safetensors(model, folder)
+    assert_exported(folder)
+    with pytest.raises(CommunicationError, match="KeyboardInterrupt"):
+        model(batch())
+
+
+def test_ctrl_c_in_a_direct_sum_counts_as_inside_the_backend(tmp_path):
+    with RankPool(2) as pool:
+        pool.run(interrupt_a_direct_sum, tmp_path)
 
 
 def export_when_out_of_step(folder):
