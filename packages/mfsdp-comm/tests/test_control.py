@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -17,7 +18,10 @@ import mfsdp_comm
 import pytest
 import torch
 import torch.distributed as dist
-from mfsdp_comm import CommunicationError, TorchBackend, open_backend, shared_backend
+from mfsdp_comm import CommunicationError, TorchBackend, _compat, open_backend, shared_backend
+from mfsdp_comm._control.address import Endpoint
+from mfsdp_comm._control.link import Link
+from mfsdp_comm._control.rendezvous import Rendezvous
 from mfsdp_comm.control import Control
 from mfsdp_comm.testing import RankPool, ranks
 
@@ -227,6 +231,30 @@ def use_groups_in_threads(name):
 @pytest.mark.parametrize("name", ["torch", "shm"])
 def test_each_thread_may_use_a_group_of_its_own(name):
     ranks(3).run(use_groups_in_threads, name)
+
+
+def send_to_a_closed_link():
+    rank, world = dist.get_rank(), dist.group.WORLD
+    store = dist.PrefixStore("late message", _compat.store_of(world))
+    gloo = Rendezvous(world, store).connect(Endpoint(address="127.0.0.1"), [1 - rank])
+    link = Link(gloo, 1 - rank)
+    if rank == 0:
+        link.receive(0, 4)
+        link.close()
+    dist.barrier()
+    if rank == 1:
+        link.send(0, b"late")
+    time.sleep(0.3)
+    dist.barrier()
+    link.close()
+    ended = weakref.ref(gloo)
+    del gloo  # This joins gloo's thread.
+    return ended() is None
+
+
+def test_a_message_that_crosses_a_close_does_not_keep_the_process_alive():
+    with RankPool(2) as pool:
+        assert pool.run(send_to_a_closed_link, timeout=20) == [True, True]
 
 
 @contextlib.contextmanager

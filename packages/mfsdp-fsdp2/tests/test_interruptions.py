@@ -189,6 +189,34 @@ def test_a_lone_rank_goes_on_after_an_exception_on_return_from_any_c_call(backen
     assert count > 100
 
 
+class WithAuxiliaryLoss(nn.Linear):
+    def forward(self, x):
+        output = x @ self.weight
+        self.auxiliary = 2 * self.bias.sum()
+        return output
+
+
+@on_ranks(1)
+def test_a_gradient_that_arrived_before_any_hook_ran_is_dropped():
+    model = fully_shard(WithAuxiliaryLoss(16, 16), reshard_after_forward=False)
+
+    def loss():
+        return model(batch()).sum() + model.auxiliary
+
+    def stop(frame, *_):
+        if frame.f_code.co_name == "gradient_arrived":
+            raise KeyboardInterrupt
+
+    first, second = loss(), loss()
+    first.backward()
+    with pytest.raises(KeyboardInterrupt):
+        sys.settrace(stop)
+        second.backward()
+    model.zero_grad()
+    loss().backward()
+    assert model.bias.grad.to_local().tolist() == [2] * 16
+
+
 @pytest.mark.parametrize("keep_vars", [False, True])
 @on_ranks()
 def test_a_signal_handler_may_save_at_any_line_and_return(keep_vars):

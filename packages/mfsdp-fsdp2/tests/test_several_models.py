@@ -67,9 +67,12 @@ def test_a_step_that_writes_local_tensors_reaches_the_next_forward(part, held):
 
 
 @pytest.mark.parametrize("when", ["before the first forward", "while training"])
+@pytest.mark.parametrize(
+    "options", [{"strategy": "zero2"}, {"reshard_after_forward": False}], ids=str
+)
 @on_ranks()
-def test_local_tensors_that_one_rank_took_keep_evaluations_in_step(when):
-    twins, unrelated = Twins(strategy="zero2"), sgd(seeded().parameters())
+def test_local_tensors_that_one_rank_took_keep_evaluations_in_step(when, options):
+    twins, unrelated = Twins(**options), sgd(seeded().parameters())
     if when == "while training":
         square_loss(twins.model, batch(), 0).backward()
     if dist.get_rank() == 0:

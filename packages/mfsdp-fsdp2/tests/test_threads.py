@@ -1,6 +1,7 @@
 """Models on different process groups run in different threads. On one group, the second raises."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -13,9 +14,12 @@ from fsdp_harness import (
     on_ranks,
     seeded,
     sgd,
+    shard_blocks,
     square_loss,
 )
-from mfsdp_fsdp2 import fully_shard, load_safetensors, save_safetensors
+from mfsdp_comm import QuantizedDBuffer
+from mfsdp_fsdp2 import MXFP8, fully_shard, load_safetensors, save_safetensors
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -140,12 +144,36 @@ def test_a_second_thread_may_not_run_a_model_that_is_being_saved(tmp_path):
     def intrude(*_):
         with ThreadPoolExecutor(1) as pool:
             refusals.append(pool.submit(twins.evaluate).exception(60))
+            refusals.append(pool.submit(save_safetensors, twins.model, tmp_path).exception(60))
 
     handle = twins.model.register_state_dict_pre_hook(intrude)
     save_safetensors(twins.model, tmp_path)
     handle.remove()
-    assert ["Another thread" in str(each) for each in refusals] == [True]
+    assert ["Another thread" in str(each) for each in refusals] == [True, True]
     in_another_thread(twins.evaluate)
+
+
+@on_ranks()
+def test_models_that_were_saved_together_still_run_in_different_threads(tmp_path):
+    first, second = twins_on_a_new_group(), twins_on_a_new_group()
+    save_safetensors(nn.ModuleDict({"first": first.model, "second": second.model}), tmp_path)
+    during("forward", first, second.evaluate)
+
+
+@on_ranks()
+def test_a_backward_on_another_thread_quantizes_nothing_again():
+    model = shard_blocks(seeded(), quantize=MXFP8())
+    model.blocks[0].up.weight.to_local()
+    sgd(model.parameters()).step()
+    with pytest.MonkeyPatch.context() as patch:
+        counted = mock.create_autospec(
+            QuantizedDBuffer.quantize_, side_effect=QuantizedDBuffer.quantize_
+        )
+        patch.setattr(QuantizedDBuffer, "quantize_", counted)
+        loss = square_loss(model, batch(), 0)
+        in_forward = counted.call_count
+        in_another_thread(loss.backward)
+    assert counted.call_count == in_forward > 0
 
 
 @on_ranks()

@@ -20,7 +20,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from . import _compat as compat
-from ._runtime.runtime import runtime_spanning
+from ._runtime.runtime import Runtime, locate
 from ._state.unit import Unit, units_in
 from ._tensor import ShardedDTensor, shard_like
 
@@ -40,11 +40,10 @@ def load_safetensors(
     the files have are passed over. Returns the names of the model's tensors that were not loaded.
     """
     units = _units(model, "load_safetensors")
-    with (
-        _agreeing(units, "load_safetensors") as together,
-        runtime_spanning(units).claim(),
-        contextlib.ExitStack() as files,
-    ):
+    with contextlib.ExitStack() as files:
+        for runtime in _runtimes(units):
+            files.enter_context(runtime.claim())
+        together = files.enter_context(_agreeing(units, "load_safetensors"))
         with together():
             stored = _open_all(Path(path), files)
             _check_match(_aliases(model), stored, strict, path)
@@ -75,7 +74,10 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     weights are stored once. An earlier export in `folder` is replaced only when all are written.
     """
     units = _units(model, "save_safetensors")
-    with _agreeing(units, "save_safetensors") as together, runtime_spanning(units).claim():
+    with contextlib.ExitStack() as claims:
+        for runtime in _runtimes(units):
+            claims.enter_context(runtime.claim())
+        together = claims.enter_context(_agreeing(units, "save_safetensors"))
         _save(model, units, Path(folder), together)
 
 
@@ -89,8 +91,9 @@ def _save(model: nn.Module, units: list[Unit], folder: Path, together: _Together
             raise ValueError(f"{unset[0]!r} is on the meta device, so there is nothing to save.")
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
-    for axis in units[0].mesh.axes:  # or the gathers below would hang
-        GroupChannel(axis.group).check_in_step(axis.device)
+    axes = {axis.group: axis for unit in units for mesh in unit.meshes() for axis in mesh.axes}
+    for group, axis in axes.items():  # or the gathers below would hang
+        GroupChannel(group).check_in_step(axis.device)
     for file, names in files.items():
         whole = {}
         for name in names:
@@ -110,6 +113,10 @@ def _units(model: nn.Module, caller: str) -> list[Unit]:
     if units := units_in(model):
         return units
     raise ValueError(f"{caller} needs a model that mfsdp's fully_shard has sharded.")
+
+
+def _runtimes(units: list[Unit]) -> list[Runtime]:
+    return list(dict.fromkeys(locate(unit)[0] for unit in units))
 
 
 @contextlib.contextmanager

@@ -6,9 +6,12 @@ poll that byte.
 """
 
 import contextlib
+from datetime import timedelta
 from typing import Any
 
 import torch
+
+UNANSWERED_TAG = 2**31 - 1
 
 
 class Message:
@@ -51,6 +54,12 @@ class Link:
         self._unfinished.discard(message)
 
     def close(self) -> None:
+        """Closes the other links of the same gloo backend too."""
+        # The connection goes first, by a wait that times out. If data still came for a dropped
+        # buffer, gloo's thread would spin on it for ever, and the process could not exit.
+        for work in self.receive(UNANSWERED_TAG, 0).works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(timedelta(milliseconds=1))
         self.closed, self._gloo = True, None
         while self._unfinished:
             self._unfinished.pop().works.clear()

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from mfsdp_comm import _compat as compat
 from mfsdp_comm._control import address
 from mfsdp_comm._control.address import Endpoint
+from mfsdp_comm._control.link import UNANSWERED_TAG
 from mfsdp_comm._errors import CommunicationError, name_ranks
 
-UNANSWERED_TAG = 2**31 - 1
 _LONGEST_SLEEP = 0.1
 
 

@@ -31,18 +31,17 @@ def stale_weights(
         weights = [each.unsharded for each in members if each.unsharded]
         mask = _mask(weight.is_stale() for weight in weights)
         if vote:
-            mask |= _mask(each.main.is_exposed for each in members) << len(weights)
             mask = _union(mesh, mask, tag, 0, waits) or 0
-            _mark_exposed(members, mask >> len(weights))
         stale.update(_chosen(weights, mask))
     return stale
 
 
 def share_exposure(groups: Iterable[Group], tag: str) -> None:
-    """So that ranks find the same weights stale after a step, even where they take no vote."""
+    """Before evaluations, which take no vote: ranks must find the same weights stale."""
     for mesh, members in by_mesh(groups).items():
         mask = _mask(each.main.is_exposed for each in members)
-        _mark_exposed(members, mesh.control.union(mask, tag) or 0)
+        for group in _chosen(members, mesh.control.union(mask, tag) or 0):
+            group.main.mark_exposed()
 
 
 def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Waits) -> list[int]:
@@ -75,11 +74,6 @@ def _union(mesh: DataParallel, mask: int, tag: str, digest: int, waits: Waits) -
     union = functools.partial(mesh.control.union, mask, tag, digest)
     total: int | None = traced("wait for", tag, waits.time, union)
     return total
-
-
-def _mark_exposed(groups: list[Group], mask: int) -> None:
-    for group in _chosen(groups, mask):
-        group.main.mark_exposed()
 
 
 def _mask(flags: Iterable[bool]) -> int:

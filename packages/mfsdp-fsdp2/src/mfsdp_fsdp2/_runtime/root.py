@@ -43,7 +43,7 @@ class Root:
         self._suffix: str | None = None  # of its operations' tags; None before the first set-up
         self._capture = Capture()
         self._last_stream = LastStream(self._device)
-        self._is_evaluating = self._awaits_backward = False
+        self._is_evaluating = False
         self._post_optimizer_event: Any = None
         self._finalizing = Reductions(Gradient.finish_finalizing)
 
@@ -84,15 +84,14 @@ class Root:
         unsharded = [(u, Pin.USER in u.pins) for u in units if u.state is UnitState.UNSHARDED]
         for unit in units:
             unit.bind_sharded()
-            # A backward may have failed before it reached a hook, or inside the first.
-            if self._awaits_backward or unit.gradient_task is not None:
-                unit.drop_uncollected_gradients()
-        self._awaits_backward |= trains
+            unit.drop_uncollected_gradients()  # of a backward that failed before it reached us
         if not self._is_set_up():
             self._set_up(resources, on_gradient)
         # Ranks may run different numbers of evaluations on weights that stay gathered.
         all_ranks_are_here = votes or trains or captures or not self._is_evaluating
         tag = f"start of forward{self._suffix}"
+        if not (trains or self._is_evaluating):
+            agreement.share_exposure([each for each in self.groups() if each.keeps_copies], tag)
         stale = agreement.stale_weights(self.groups(), all_ranks_are_here, tag, self.waits)
         for unit in self.units():
             unit.forget_copies(stale)
@@ -138,7 +137,6 @@ class Root:
             mesh.backend.step_finished()
             for gradient, bits in zip(gradients, used, strict=True):
                 gradient.end_backward(bits, complete)
-        self._awaits_backward = False
         self.finish_reading_host()
 
     def finalize_backward(self, complete: Callable[[], None]) -> Reductions:
@@ -215,7 +213,6 @@ class Root:
             unit.prepare([self._context_for(unit, group) for group in unit.groups], on_gradient)
         for backend, pool in self.pools.items():
             pool.provide(plan_slots(index.units, backend))
-        agreement.share_exposure(self.groups(), _SET_UP)
         self._changes = ChangeDetector(index)
 
     def _context_for(self, unit: Unit, group: Group) -> GroupContext:

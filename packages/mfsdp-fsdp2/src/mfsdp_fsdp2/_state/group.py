@@ -19,6 +19,7 @@ from .parameter import ManagedParameter
 from .reducer import SlotReducer
 from .routes import GroupContext
 from .settings import Settings
+from .strategy import WHOLE
 from .unsharded_weight import UnshardedWeight
 
 # Below this share of a group, trainable parameters get a layout of their own. Its shards are
@@ -44,6 +45,12 @@ class Group:
         self.unsharded: UnshardedWeight | None = None
         self.gradient: Gradient | None = None  # None while no parameter trains
         self._trainable: list[bool] = []
+
+    @property
+    def keeps_copies(self) -> bool:
+        """Whether gathered weights, or a part of them, outlast an evaluation."""
+        is_kept = self.settings.strategy.weights_after_forward == WHOLE
+        return is_kept or self._context.routes.post_forward is not None
 
     def prepare(self, context: GroupContext, on_gradient: Callable[[torch.Tensor], None]) -> None:
         """Call while the group is sharded, and its gradient complete."""

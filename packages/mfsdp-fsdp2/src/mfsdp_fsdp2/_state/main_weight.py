@@ -125,7 +125,9 @@ class MainWeight:
 
     def has_changed(self, since: Stamp) -> bool:
         now = self.stamp()
-        return now != since and (now[:-1] != since[:-1] or self.is_exposed)
+        # A device's backward runs on a thread that has seen no step.
+        any_step = now.last_step_of_any not in (None, since.last_step_of_any)
+        return now[:-1] != since[:-1] or (any_step and self.is_exposed)
 
     @property
     def is_exposed(self) -> bool:

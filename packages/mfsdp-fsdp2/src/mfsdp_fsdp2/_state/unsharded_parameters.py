@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -204,8 +206,8 @@ class UnshardedParameters:
     def take_gradients(self) -> list[torch.Tensor | None]:
         """What autograd has accumulated on each parameter since the last call."""
         found = list(map(compat.raw_grad.__get__, self.tensors))
-        for tensor, gradient in zip(self.tensors, found, strict=True):
-            if gradient is not None:
+        if any(map(operator.is_not, found, itertools.repeat(None))):
+            for tensor in self.tensors:
                 compat.raw_grad.__set__(tensor, None)
         return found
 

@@ -117,7 +117,7 @@ class QuantizedFormat(PlainFormat):
         if self._cached is None:
             self._cached = shard.clone()
             self.cached_nbytes = shard.nbytes
-        if stamp != self._cached_stamp:
+        if self._cached_stamp is None or self._main.has_changed(self._cached_stamp):
             for each in self._parameters:
                 self._cached.quantize_(each.key, each.local)
             self._cached_stamp = stamp
