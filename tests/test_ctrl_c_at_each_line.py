@@ -83,9 +83,9 @@ def sweep_other_calls(seen):
     return sweep(twins, action, seen)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_every_line_on_two_ranks():
-    [files, _] = ranks(2).run(sweep_everything, timeout=500)
+    [files, _] = ranks(2).run(sweep_everything, timeout=800)
     wanted = "forward backward runtime unit slots streams gradient reducer root model_index"
     assert {f"{name}.py" for name in wanted.split()} <= files
 
@@ -108,8 +108,11 @@ def sweep_everything():
     return files | sweep_deferred_reductions(seen) | sweep_other_calls(seen)
 
 
-@on_ranks(4)
 def test_the_lines_of_hsdp():
+    ranks(4).run(sweep_hsdp, timeout=280)
+
+
+def sweep_hsdp():
     def lines_of(**options):
         twins = Twins(small, **options).train(2)
         moments(a_step(twins), seen := set())

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
-from device_harness import DEVICE, gpu, on_devices
+from device_harness import DEVICE, device_ranks, gpu, on_devices
 from device_training import twins_on_device
 from fsdp_harness import Net, Twins, square_loss
 from interrupting import moments, sweep
@@ -19,8 +19,12 @@ def a_step(twins):
     return action
 
 
-@on_devices(2)
+@pytest.mark.simulated  # only the race detector shows what an interrupt left in flight
 def test_ctrl_c_at_each_line_that_a_cpu_never_runs():
+    device_ranks(1).run(sweep_the_device_path, timeout=280)
+
+
+def sweep_the_device_path():
     on_cpu = Twins(lambda: Net(2), mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
     moments(a_step(on_cpu.train(2)), seen := set())
     # Their lines are the same, but each has work in flight on another stream here.

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from mfsdp_comm import DBuffer, State, shared_backend
-from mfsdp_comm.testing import LateBackend, ranks
+from mfsdp_comm import DBuffer, State, Transition, open_backend, shared_backend
+from mfsdp_comm.testing import LateBackend, RankPool, ranks
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic, plan
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -85,6 +86,21 @@ def redistribute_everywhere(case, backend):
 @pytest.mark.parametrize("backend", ["shm", LateBackend])
 def test_redistribute_takes_every_route_on_two_axes(backend):
     ranks(4).run(redistribute_everywhere, "two lanes", backend)
+
+
+def interrupt_after_starting():
+    with open_backend("shm") as backend:
+        full = new_buffer(plan(SMALL, 2), [backend], State.REPLICATED)
+        dist.barrier()
+        interrupt = mock.patch.object(Transition, "__init__", side_effect=KeyboardInterrupt)
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            full.shard.redistribute(full.states)
+        return backend.usable
+
+
+def test_a_move_that_loses_its_handles_breaks_the_backend():
+    with RankPool(2) as pool:
+        assert pool.run(interrupt_after_starting) == [False, False]
 
 
 def misuse():

@@ -12,6 +12,7 @@ import torch
 from mfsdp_layout import GlobalLayout
 
 from mfsdp_comm._alignment import round_up
+from mfsdp_comm._backend import Backend
 
 # Elements. Every lane of a 16-bit or wider dtype then starts on 256 bytes.
 _LANE_ALIGNMENT = 128
@@ -179,10 +180,14 @@ class DBuffer:
         if (move := self._first_moves.get(states)) is None:
             self._check_move(states)
             move = self._first_moves[states] = self._first_move(states)
-        transition = move(self, tag)
-        if transition.result.states == states:
-            return transition
-        return transition.wait().redistribute(states, tag=tag)
+        try:
+            transition = move(self, tag)
+            if transition.result.states == states:
+                return transition
+            return transition.wait().redistribute(states, tag=tag)
+        except BaseException as error:
+            self._abort_if_interrupted(error)
+            raise
 
     def all_gather(self, *, tag: str = "") -> Transition[DBuffer]:
         """Sharded to replicated: fill this buffer from every rank's `shard`."""
@@ -215,6 +220,12 @@ class DBuffer:
     def _all_reduce(self, index: int, tag: str) -> Transition[DBuffer]:
         handles = [self.axes[index].all_reduce(lane, tag=tag) for lane in self.lanes]
         return Transition(self._summed[index], handles)
+
+    def _abort_if_interrupted(self, error: BaseException) -> None:
+        """A collective whose handle was lost could write to this memory under its next user."""
+        for axis in () if isinstance(error, Exception) else self.axes:
+            if isinstance(axis, Backend):
+                axis._fail(error)
 
     def _check_move(self, states: tuple[State, ...]) -> None:
         depth = _depth(self.axes, states)

@@ -90,10 +90,14 @@ class QuantizedDBuffer:
         self, states: Sequence[State], *, tag: str = ""
     ) -> Transition[QuantizedDBuffer]:
         """As `DBuffer.redistribute`."""
-        values = self.values.redistribute(states, tag=tag)
-        scales = self.scales.redistribute(states, tag=tag)
-        result = QuantizedDBuffer(self.format, values.result, scales.result)
-        return Transition(result, [values, scales])
+        try:
+            values = self.values.redistribute(states, tag=tag)
+            scales = self.scales.redistribute(states, tag=tag)
+            result = QuantizedDBuffer(self.format, values.result, scales.result)
+            return Transition(result, [values, scales])
+        except BaseException as error:
+            self.values._abort_if_interrupted(error)
+            raise
 
     def all_gather(self, *, tag: str = "") -> Transition[QuantizedDBuffer]:
         return Transition(self, [self.values.all_gather(tag=tag), self.scales.all_gather(tag=tag)])

@@ -125,7 +125,8 @@ class InFlight:
     def _wait(self) -> None:
         if self._done is not None:
             self._streams.wait_event(self._done)
-        elif self._side is not None:  # the launch was interrupted
-            wait_stream(self._side)
+        elif self._side is not None:
+            # The launch was interrupted, perhaps with a collective started and its handle lost.
+            self._streams.module.synchronize()
         for transition in self._transitions:
             transition.wait()
