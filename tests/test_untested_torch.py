@@ -20,6 +20,7 @@ PACKAGES = ["mfsdp-comm", "mfsdp-fsdp2", "mfsdp-reshard"]
 LATER = "3.0.0a0+git1234"
 # One is used only with torch 2.11. The other holds the benchmark's fake process group.
 NOT_NEEDED_LATER = {"_push_on_torch_dispatch_stack", "_internal"}
+NOT_TORCH = ("self", "sys")
 
 
 def compat_file(package):
@@ -118,7 +119,7 @@ def test_every_private_name_in_use_is_probed(package):
     source = "\n".join(path.read_text() for path in compat_files(package))
     used = set()
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in NOT_TORCH:
             used.add(node.attr)
         elif isinstance(node, ast.ImportFrom):
             used.update(node.module.split("."), (alias.name for alias in node.names))

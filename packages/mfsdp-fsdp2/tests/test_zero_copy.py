@@ -271,7 +271,8 @@ def test_memory_and_descriptors_stay_flat_over_1000_steps():
     for step in range(1020):
         if step == 20:
             gc.collect()
-            before, objects = footprint(), len(gc.get_objects())
+            # In this order, since listing the objects takes megabytes that malloc keeps.
+            objects, before = len(gc.get_objects()), footprint()
         square_loss(model, batch(), 0).backward()
         optimizer.step()
         optimizer.zero_grad()

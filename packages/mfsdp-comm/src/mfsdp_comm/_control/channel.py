@@ -252,6 +252,7 @@ class Channel:
         backoff, roll_call = Backoff(self._group, _SPIN_SECONDS, self._hops), None
         while not message.arrived:
             check_due = backoff.pause()
+            self._monitor.wake_if_notified()
             self._raise_if_deserted(header)
             if not check_due:
                 continue
@@ -274,10 +275,7 @@ class Channel:
                 raise self._error_for(departure, header)
 
     def _left(self) -> tuple[Departure, ...]:
-        if self._monitor is None:
-            return ()
-        self._monitor.wake_if_notified()
-        return self._monitor.departures.get(self.number, ())
+        return self._monitor.departures.get(self.number, ()) if self._monitor else ()
 
     def _error_for(self, departure: Departure, header: bytes) -> CommunicationError:
         rank = self.global_ranks[departure.rank]

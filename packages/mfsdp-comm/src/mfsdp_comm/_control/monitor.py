@@ -142,7 +142,7 @@ class Monitor:
             sent.acquire(timeout=_HANDOVER_SECONDS)
 
     def wake_if_notified(self) -> None:
-        """For a rank that is waiting, or about to: it should hear of a fault at once."""
+        """For a rank that is waiting: it should hear of a fault at once."""
         for neighbour in self._neighbours:
             if neighbour.has_news and self._requests.empty():
                 self._requests.put(lambda: None)

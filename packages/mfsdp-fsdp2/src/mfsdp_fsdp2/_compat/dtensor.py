@@ -29,8 +29,7 @@ def local_tensor(tensor: DTensor) -> torch.Tensor:
     try:
         local: torch.Tensor = _read_slot(tensor)
     except AttributeError:
-        tensor._provide_local()  # type: ignore[attr-defined]
-        local = _read_slot(tensor)
+        local = tensor._local_tensor  # for DTensorBase, which provides it now
     return local
 
 
@@ -96,7 +95,11 @@ class DTensorBase(DTensor):
     def _read_local(self) -> Any:
         if is_dynamo_compiling():  # it cannot trace the slot
             return _read_uncompiled(self)
-        local = local_tensor(self)
+        try:
+            local = _read_slot(self)
+        except AttributeError:
+            self._provide_local()
+            local = _read_slot(self)
         if type(local) is torch.Tensor:  # optimizers written for FSDP2 write through this field
             mark_exposed(local)
         return local

@@ -147,7 +147,7 @@ class CpuReducer(SlotReducer):
 
 
 class _CpuGradient(ShardedGradient):
-    """Asks for huge pages where malloc maps a buffer anew, and keeps the topmost one in its heap.
+    """Asks for huge pages, and never frees the buffer that lies highest in malloc's heap.
 
     Malloc can only return the heap's top to the system. So while that buffer stays, whatever is
     freed below it needs no page faults when it is used again.
@@ -170,12 +170,9 @@ class _CpuGradient(ShardedGradient):
 
     def _reallocate(self, flat: torch.Tensor) -> None:
         super()._reallocate(flat)
-        if sys.platform != "linux" or flat.nbytes < _HUGE_PAGE_BYTES:
-            return
-        if flat.data_ptr() < _libc().sbrk(0):  # the end of the heap
-            self._note_address(flat)
-        else:
+        if sys.platform == "linux" and flat.nbytes >= _HUGE_PAGE_BYTES:
             _prefer_huge_pages(flat)
+            self._note_address(flat)
 
     @classmethod
     def _is_highest(cls, flat: torch.Tensor) -> bool:
@@ -184,7 +181,8 @@ class _CpuGradient(ShardedGradient):
     @classmethod
     def _note_address(cls, flat: torch.Tensor) -> None:
         highest = cls._highest() if cls._highest else None
-        if highest is None or highest.data_ptr() < flat.data_ptr():
+        end_of_heap = _libc().sbrk(0)  # malloc's separate mappings lie beyond it
+        if (0 if highest is None else highest.data_ptr()) < flat.data_ptr() < end_of_heap:
             cls._highest = weakref.ref(flat)
 
 
