@@ -174,6 +174,10 @@ class SymmetricBackend(TorchBackend):
         self._announce_places(op, full, shard)
         return super()._reduce_scatter(shard, full, op)
 
+    def _all_to_all(self, received: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
+        self._announce_places(op, full, received)
+        return super()._all_to_all(received, full, op)
+
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         self._announce_places(op, tensor)
         return super()._all_reduce(tensor, op)

@@ -12,7 +12,14 @@ import torch.distributed as dist
 
 from mfsdp_comm import _errors, _masks
 from mfsdp_comm._errors import CommunicationError
-from mfsdp_comm._operation import Operation, check_shard, check_tensor, describe, make_header
+from mfsdp_comm._operation import (
+    Operation,
+    check_received,
+    check_shard,
+    check_tensor,
+    describe,
+    make_header,
+)
 
 INTERFACE_VERSION = 1
 
@@ -102,6 +109,24 @@ class Backend(ABC):
     def usable(self) -> bool:
         """False once this rank has closed the backend, aborted it or seen it fail."""
         return self._failure is None
+
+    @property
+    def ranks_per_node(self) -> int:
+        """The n such that each run of n consecutive ranks shares a node; 1 if that is unknown.
+
+        It divides `world_size`, and is equal on all ranks.
+        """
+        return 1
+
+    @property
+    def prefers_all_to_all(self) -> bool:
+        """Whether `all_to_all` moves bytes as fast as `reduce_scatter`. Equal on all ranks."""
+        return False
+
+    @property
+    def needs_own_memory(self) -> bool:
+        """False if collectives run as well on any tensor as on memory from `allocate`."""
+        return True
 
     @_aborts_if_interrupted
     def reserve(self, sizes_in_bytes: Sequence[int]) -> None:
@@ -212,6 +237,24 @@ class Backend(ABC):
         return self._reduce_scatter_with(add_up, full, op)
 
     @_aborts_if_interrupted
+    def all_to_all(
+        self,
+        received: torch.Tensor,
+        full: torch.Tensor,
+        *,
+        counts: Sequence[int] | None = None,
+        tag: str = "",
+    ) -> Handle:
+        """Fill `received` with this rank's slice of every rank's `full`, in rank order.
+
+        That is a `reduce_scatter` without the sum. The two buffers must not overlap.
+        """
+        op = self._describe("all_to_all", full, "full", counts, tag)
+        check_tensor(received, "received", self.device)
+        check_received(received, full, op, self.rank)
+        return self._all_to_all(received, full, op)
+
+    @_aborts_if_interrupted
     def all_reduce(self, tensor: torch.Tensor, *, tag: str = "") -> Handle:
         """Sum `tensor` over the ranks in place. Every rank gets the same bits."""
         return self._all_reduce(tensor, self._describe("all_reduce", tensor, "tensor", None, tag))
@@ -300,6 +343,11 @@ class Backend(ABC):
         raise TypeError(
             f"The {self.name} backend does not map its peers' memory (see `maps_peers`). "
             "Use reduce_scatter."
+        )
+
+    def _all_to_all(self, received: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
+        raise TypeError(
+            f"The {self.name} backend has no all_to_all. Use reduce_scatter, or the torch backend."
         )
 
     @abstractmethod

@@ -51,6 +51,15 @@ def reduce_scatter(
     return Started([dist.reduce_scatter(shard, parts, group=group, async_op=True)])
 
 
+def all_to_all(
+    group: dist.ProcessGroup, received: torch.Tensor, full: torch.Tensor, op: Operation
+) -> Started:
+    received, full = as_bytes(received), as_bytes(full)
+    sent = None if op.even else [count * op.dtype.itemsize for count in op.counts]
+    sizes = sent and [sent[group.rank()]] * len(sent)
+    return Started([dist.all_to_all_single(received, full, sizes, sent, group, async_op=True)])
+
+
 def all_reduce(group: dist.ProcessGroup, tensor: torch.Tensor) -> Started:
     return Started([dist.all_reduce(_as_real(tensor), group=group, async_op=True)])
 

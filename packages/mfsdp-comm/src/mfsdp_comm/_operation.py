@@ -45,7 +45,7 @@ def describe(
     tag: str,
 ) -> Operation:
     """Check and describe an operation on a whole buffer of `numel` elements."""
-    if kind != "all_gather" and dtype not in _SUMMABLE:
+    if kind not in ("all_gather", "all_to_all") and dtype not in _SUMMABLE:
         raise TypeError(f"{kind} cannot sum {dtype}. Use one of {', '.join(map(str, _SUMMABLE))}.")
     action = f"{kind} of {numel} x {str(dtype).removeprefix('torch.')}"
     if kind == "all_reduce":
@@ -116,6 +116,20 @@ def check_shard(shard: torch.Tensor, whole: torch.Tensor, op: Operation, rank: i
             "`shard` overlaps the whole buffer but is not this rank's slice of it, which starts "
             f"at element {op.offsets[rank]}. Pass that slice, or separate memory."
         )
+
+
+def check_received(received: torch.Tensor, full: torch.Tensor, op: Operation, rank: int) -> None:
+    """Check that `received` holds this rank's slice of every rank's `full`, and lies apart."""
+    if received.dtype is not op.dtype:
+        raise TypeError(f"`received` is {received.dtype}, but `full` is {op.dtype}. Cast one.")
+    if received.numel() != len(op.counts) * op.counts[rank]:
+        raise ValueError(
+            f"`received` has {received.numel()} elements, but each of {len(op.counts)} ranks "
+            f"sends this one {op.counts[rank]}. Resize it, or pass `counts`."
+        )
+    start = received.data_ptr() - full.data_ptr()
+    if received.numel() and not received.is_meta and -received.nbytes < start < full.nbytes:
+        raise ValueError("`received` overlaps `full`. Pass separate memory.")
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:

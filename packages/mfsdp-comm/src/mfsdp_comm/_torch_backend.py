@@ -1,5 +1,6 @@
 """The `torch` backend: torch.distributed moves the data, and a control channel names faults."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -7,19 +8,23 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm import _collectives, _masks
+from mfsdp_comm import _collectives, _masks, _nodes
 from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
 from mfsdp_comm._compat import is_fake, transports
+from mfsdp_comm._control.address import host_identity
 from mfsdp_comm._control.group import control_group
-from mfsdp_comm._errors import CommunicationError, SelectionError, readable
+from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
 from mfsdp_comm._journal import Journal, first_difference
 from mfsdp_comm._operation import Operation
 
 _WAIT_SLICE = timedelta(seconds=1)
 _SPIN_SECONDS = 0.05
+_ALL_TO_ALL = "MFSDP_ALL_TO_ALL"
+_COLLECTIVES = ("all_gather", "reduce_scatter", "reduce_scatter_with", "all_to_all", "all_reduce")
+_MEMORY_METHODS = ("reserve", "allocate", "register", "lend_memory")
 
 
 class TorchBackend(Backend):
@@ -42,6 +47,39 @@ class TorchBackend(Backend):
         self._on_gloo = self._transport == "gloo"
         chosen = self.compare_before_issue
         self._journal = None if (self._on_gloo if chosen is None else chosen) else Journal()
+        self._ranks_per_node = 1
+        self._all_to_all_setting = os.environ.get(_ALL_TO_ALL) or "auto"
+        if self._all_to_all_setting not in ("auto", "off"):
+            raise SelectionError(
+                f"{_ALL_TO_ALL} is {self._all_to_all_setting!r}. Set it to 'auto' or 'off'."
+            )
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self._ranks_per_node
+
+    @property
+    def prefers_all_to_all(self) -> bool:
+        # Between nodes a ring leaves through all of a node's NICs, and an all-to-all through one.
+        return (
+            self._all_to_all_setting == "auto"
+            and self.device.type not in ("cpu", "meta")
+            and not self._on_gloo
+            and 1 < self.world_size == self.ranks_per_node
+            and not self._replaces("reduce_scatter")
+        )
+
+    @property
+    def needs_own_memory(self) -> bool:
+        return self._replaces(*_MEMORY_METHODS, *_COLLECTIVES)
+
+    def _replaces(self, *methods: str) -> bool:
+        """Whether a subclass has its own version of any of these, public or underscored."""
+        return not self.accelerated.isdisjoint(methods) or any(
+            getattr(type(self), name, None) is not getattr(TorchBackend, name, None)
+            for method in methods
+            for name in (method, f"_{method}")
+        )
 
     def _open(self) -> None:
         control = self._control_group = control_group(self.group)
@@ -54,6 +92,22 @@ class TorchBackend(Backend):
                 f"the process group ({dist.get_backend_config(self.group)}) cannot carry "
                 f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
             )
+        self._ranks_per_node = self._find_ranks_per_node()
+
+    def _find_ranks_per_node(self) -> int:
+        """Collective. The same round compares the setting that `prefers_all_to_all` reads."""
+        if self._transport == "fake":  # No peer to ask, so assume a rank for each device.
+            has_devices = self.device.type not in ("cpu", "meta")
+            count = torch.get_device_module(self.device).device_count() if has_devices else 1
+            return _nodes.run_from_ranks(self.global_ranks, count)
+        header, setting = b"finding the group's nodes", self._all_to_all_setting.encode()
+        ballot = _nodes.ballot(host_identity(), self.rank, self.world_size)
+        total = self._channel.reduce(ballot, _nodes.merge, setting, header)
+        if total is None:
+            settings = map(readable, self._channel.gather(setting, header))
+            by_rank = list_by_rank(dict(zip(self.global_ranks, settings, strict=True)))
+            raise SelectionError(f"{_ALL_TO_ALL} must be the same on every rank, but is:{by_rank}")
+        return _nodes.run_from_ballots(total, self.world_size)
 
     def _allocate(self, nbytes: int, header: bytes) -> torch.Tensor:
         padded = torch.empty(nbytes + ALIGNMENT, dtype=torch.uint8, device=self.device)
@@ -67,6 +121,9 @@ class TorchBackend(Backend):
 
     def _reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
         return self._issue(op, _collectives.reduce_scatter, shard, full, op, self._on_gloo)
+
+    def _all_to_all(self, received: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
+        return self._issue(op, _collectives.all_to_all, received, full, op)
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         return self._issue(op, _collectives.all_reduce, tensor)

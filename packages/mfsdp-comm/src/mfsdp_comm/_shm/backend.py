@@ -53,6 +53,10 @@ class ShmBackend(Backend):
             )
         return None
 
+    @property
+    def ranks_per_node(self) -> int:
+        return self.world_size
+
     def _open(self) -> None:
         if is_fake(self.group):
             raise SelectionError("a fake process group has no peers to share with. Use 'torch'.")

@@ -1,6 +1,8 @@
 """What every backend must do. Expected values are computed locally, never communicated."""
 
 import contextlib
+import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -213,6 +215,54 @@ def _receive_addends(backend: Backend, whole: torch.Tensor, counts: list[int]) -
     for addend, peer_input in zip(calls[0], inputs[1:], strict=True):
         _require_equal(addend, peer_input.split(counts)[rank])
     _require_equal(whole, inputs[0])
+
+
+@_check
+def _all_to_all(backend: Backend) -> None:
+    rank, ranks = backend.rank, range(backend.world_size)
+    if type(backend)._all_to_all is Backend._all_to_all:
+        _require(not backend.prefers_all_to_all, "a backend prefers only what it has")
+        with _raises(TypeError, "no all_to_all"):
+            backend.all_to_all(*torch.zeros(2, len(ranks), device=backend.device))
+        return
+    for counts in ([48] * len(ranks), [5 * each for each in ranks], [0] * len(ranks)):
+        for dtype, own in ((torch.bfloat16, True), (torch.bool, False)):
+            inputs = [_values(each, sum(counts), dtype) for each in ranks]
+            full = _buffer(backend, sum(counts), dtype, own).copy_(inputs[rank])
+            room = _buffer(backend, len(ranks) * max(counts), dtype, own)
+            received = room[: len(ranks) * counts[rank]]
+            backend.all_to_all(received, full, counts=counts).wait()
+            _require_equal(received, torch.cat([each.split(counts)[rank] for each in inputs]))
+            _require_equal(full, inputs[rank])
+    full = torch.zeros(4 * len(ranks), device=backend.device)
+    with _raises(ValueError, "overlaps"):
+        backend.all_to_all(full, full)
+    with _raises(ValueError, "3 elements"):
+        backend.all_to_all(full[:3].clone(), full)
+    with _raises(TypeError, "float64"):
+        backend.all_to_all(full.double(), full)
+
+
+@_check
+def _ranks_agree_on_properties(backend: Backend) -> None:
+    own = b"%d %d" % (backend.ranks_per_node, backend.prefers_all_to_all)
+    _require(set(backend.exchange(own)) == {own}, "the properties are equal on all ranks")
+    _require(backend.world_size % backend.ranks_per_node == 0, "nodes divide the group evenly")
+
+
+@_check
+def _a_dropped_handle_frees_its_buffers(backend: Backend) -> None:
+    if backend.needs_own_memory:
+        return
+    for kind in _KINDS:
+        case = _Case(backend, kind, [4] * backend.world_size, own=False)
+        case.start().finish()
+        storage = weakref.ref(case.whole.untyped_storage())
+        del case
+        deadline = time.monotonic() + 5  # A transport's thread may let go a moment after the wait.
+        while storage() is not None and time.monotonic() < deadline:
+            time.sleep(0.001)
+        _require(storage() is None, f"nothing holds the buffers of a finished {kind}")
 
 
 @_check

@@ -86,6 +86,11 @@ class LateBackend(HostileBackend):
         super()._reduce_scatter(result, full, op).wait()
         return self._hold_back(result, shard, full, op)
 
+    def _all_to_all(self, received: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
+        result = torch.empty_like(flat(received))
+        super()._all_to_all(result, full, op).wait()
+        return self._hold_back(result, received, full, op)
+
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         result = flat(tensor).clone()
         super()._all_reduce(result, op).wait()
