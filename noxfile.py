@@ -202,6 +202,14 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def bench_cluster(session: nox.Session) -> None:
+    """Compare mfsdp with stock FSDP2 on simulated clusters. `-- --help` lists the options."""
+    prepare(session)
+    session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
+    session.run(BIN / "python", "-m", "cluster_bench", *session.posargs)
+
+
+@nox.session
 def chart(session: nox.Session) -> None:
     """Redraw docs/speed.svg. The argument is a file with the output of `bench -- --json`."""
     if len(session.posargs) != 1:

@@ -6,8 +6,9 @@ from . import collectives, costs, device_module, kernels
 from .build import native
 from .costs import cost
 from .kernels import kernel
+from .tracing import Trace
 
-__all__ = ["collectives", "cost", "hang", "kernel", "measure", "on_host", "take_faults"]
+__all__ = ["Trace", "collectives", "cost", "hang", "kernel", "measure", "on_host", "take_faults"]
 
 on_host = native.on_host  # the same memory as a CPU tensor, whose accesses nothing checks
 hang = native.hang  # the current stream never gets past this point, unless a group is aborted
@@ -19,7 +20,7 @@ collectives.register()
 
 
 def measure(step):
-    """The simulated seconds, host waits, kernels, collectives and peak bytes of one call."""
+    """The simulated seconds, host waits, launches, bytes moved and peak bytes of one call."""
     torch.accelerator.synchronize()
     torch.accelerator.reset_peak_memory_stats()
     costs.launches.clear()
@@ -31,6 +32,7 @@ def measure(step):
         "seconds": native.spend(0) - started,
         "host_waits": waits,
         "kernels": costs.launches["kernels"],
+        "kernel_bytes": costs.launches["kernel_bytes"],
         "collectives": costs.launches["collectives"],
         "peak_bytes": torch.accelerator.max_memory_allocated(),
     }

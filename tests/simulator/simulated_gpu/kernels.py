@@ -28,6 +28,9 @@ _FUSED = (
     aten.convolution_backward.default,
 )
 _TAKE_CPU_INDICES = ("index", "index_put_", "_index_put_impl_")
+_OVERWRITE = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_")
+# In a dry run, host tensors of this size or more are never touched.
+LARGE_BYTES = 1 << 20
 
 
 def is_ours(value):
@@ -37,16 +40,35 @@ def is_ours(value):
 def kernel(name, reads, writes, run, seconds=0.0):
     """Launch `run` on the current stream. It may touch only `reads` and `writes`, by `on_host`."""
     reads, writes = [*map(native.on_host, reads)], [*map(native.on_host, writes)]
-    _launch(name, reads, writes, run, seconds)
+    _launch(name, reads, writes, run, seconds, _nbytes(reads + writes))
     graphs.before_writing(writes)
     if not IS_DRY:
         run()
 
 
-def _launch(name, reads, writes, replay, seconds):
+def _nbytes(tensors):
+    return sum(each.nbytes for each in tensors)
+
+
+def moved_bytes(op, args, touched):
+    """Each tensor once, and a second time if it is updated in place, so both read and written."""
+    return _nbytes(touched) + _nbytes(_leaves([args[at] for at in _updated(op)]))
+
+
+@functools.cache
+def _updated(op):
+    if op._opname.removeprefix("_foreach_") in _OVERWRITE:
+        return []
+    written = [(at, each) for at, each in enumerate(op._schema.arguments) if each.is_write]
+    # A fused optimizer may write its gradients, but does so only for a GradScaler.
+    return [at for at, each in written if not each.kwarg_only and each.name != "grads"]
+
+
+def _launch(name, reads, writes, replay, seconds, nbytes):
     launches["kernels"] += 1
+    launches["kernel_bytes"] += nbytes
     native.spend(cost.launch)
-    native.launch(name, reads, writes, cost.kernel + seconds, 0)
+    native.launch(name, reads, writes, cost.kernel + seconds, 0, nbytes)
     graphs.record(name, reads, writes, replay, cost.kernel + seconds)
 
 
@@ -148,8 +170,9 @@ def _run(op, *args, **kwargs):
     results = (
         tuple(_map(call.lift, results)) if type(results) is tuple else _map(call.lift, results)
     )
-    seconds = kernel_seconds(call.name, args, call.reads + call.writes)
-    _launch(call.name, call.reads, call.writes, call.replay, seconds)
+    touched = call.reads + call.writes
+    seconds, nbytes = kernel_seconds(call.name, args, touched), moved_bytes(op, args, touched)
+    _launch(call.name, call.reads, call.writes, call.replay, seconds, nbytes)
     if call.needs_host or _tells_the_host(op, call.name):
         torch.accelerator.current_stream().synchronize()
     return results
@@ -168,6 +191,11 @@ def _copy(source, destination, non_blocking=False):
         run = functools.partial(native.on_host(destination).copy_, native.on_host(source))
         seconds = (source.nbytes + destination.nbytes) / cost.memory
         kernel("copy", [source], [destination], run, seconds)
+    elif non_blocking and source.dtype != destination.dtype:
+        # As in CUDA's Copy.cu, the device converts, so the host's dtype is what crosses the bus.
+        ours, host = (source, destination) if is_ours(source) else (destination, source)
+        staged = torch.empty_like(ours, dtype=host.dtype)
+        destination.copy_(staged.copy_(source, non_blocking), non_blocking)
     elif destination.numel():
         _copy_over_pcie(source, destination, non_blocking)
     return destination
@@ -188,8 +216,12 @@ def _copy_over_pcie(source, destination, non_blocking):
     reads = [origin] if to_host or is_pinned else []
     writes = [target] if not to_host or is_pinned else []
     run = functools.partial(target.copy_, origin)
-    kernel("copy", reads, writes, run, destination.nbytes / cost.pcie)
-    if IS_DRY and to_host and not is_pinned:
+    name = f"copy {'to' if to_host else 'from'} {'pinned' if is_pinned else 'pageable'} memory"
+    _launch(name, reads, writes, run, destination.nbytes / cost.pcie, destination.nbytes)
+    graphs.before_writing(writes)
+    if not IS_DRY:
+        run()
+    elif to_host and not is_pinned and target.nbytes < LARGE_BYTES:
         target.zero_()
     if not non_blocking or (to_host and not is_pinned):
         torch.accelerator.current_stream().synchronize()

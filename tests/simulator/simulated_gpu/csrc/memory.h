@@ -55,6 +55,16 @@ inline std::list<HostCopy> host_copies;
 inline Gauge allocated, reserved;
 inline int64_t allocations = 0;
 
+// While a trace is taken: the stream and bytes of each block that was allocated at the peak.
+inline bool is_tracing = false;
+inline std::vector<std::pair<int64_t, size_t>> blocks_at_peak;
+
+inline void note_peak() {
+  blocks_at_peak.clear();
+  for (auto& [_, block] : blocks)
+    if (!block.is_pinned) blocks_at_peak.emplace_back(block.stream, block.bytes);
+}
+
 // Large blocks are mapped lazily, so that a dry run can hold terabytes.
 inline bool is_mapped(size_t bytes) { return bytes >= (1 << 20); }
 
@@ -79,6 +89,7 @@ inline void* allocate(size_t bytes, bool is_pinned) {
   for (auto& [stream, access] : pool.freed)
     if (host.of(stream) < access.kernel) block.earlier_owners.push_back(access);
   ++allocations;
+  if (is_tracing && allocated.now + int64_t(bytes) > allocated.peak) note_peak();
   allocated.add(bytes);
   pool.allocated += bytes;
   reserved.add(std::max<int64_t>(pool.allocated - pool.reserved, 0));

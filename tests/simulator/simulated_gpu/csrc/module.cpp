@@ -71,9 +71,19 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return alias;
 }
 
+// The fields of `Launch` in tracing.py.
+std::vector<std::tuple<std::string, int64_t, double, double, int64_t, int64_t>> trace;
+
+int64_t bytes_of(const std::vector<at::Tensor>& tensors) {
+  int64_t total = 0;
+  for (const at::Tensor& each : tensors) total += each.nbytes();
+  return total;
+}
+
 // Puts a kernel on the current stream, to start no sooner than `after`. Returns when it will end.
+// Without `bytes` it is traced with the larger of its input and output, as a collective is sized.
 double launch(const std::string& name, const std::vector<at::Tensor>& reads,
-              const std::vector<at::Tensor>& writes, double seconds, double after) {
+              const std::vector<at::Tensor>& writes, double seconds, double after, optional<int64_t> bytes) {
   SIM_LOCK;
   Clock& clock = use(current);
   int64_t kernel = ++clock.kernels[current];
@@ -82,7 +92,11 @@ double launch(const std::string& name, const std::vector<at::Tensor>& reads,
       auto start = static_cast<const char*>(each.const_data_ptr());
       if (each.numel()) check({start, start + span(each), tensors == &writes, current, kernel, name}, clock);
     }
-  return clock.seconds = std::max(clock.seconds, after) + seconds;
+  double start = std::max(clock.seconds, after);
+  if (is_tracing)
+    trace.emplace_back(name, current, start, start + seconds,
+                       bytes.value_or(std::max(bytes_of(reads), bytes_of(writes))), allocated.peak);
+  return clock.seconds = start + seconds;
 }
 
 char* address_of(const at::Tensor& tensor) { return static_cast<char*>(tensor.data_ptr()); }
@@ -123,7 +137,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     at::RegisterPrivateUse1HooksInterface(new Hooks);
   });
   m.def("on_host", on_host);
-  m.def("launch", launch);
+  m.def("launch", launch, py::arg("name"), py::arg("reads"), py::arg("writes"), py::arg("seconds"),
+        py::arg("after"), py::arg("bytes") = py::none());
+  m.def("start_trace", [] { is_tracing = true, trace.clear(), note_peak(); }, locked);
+  m.def("trace_length", [] { return trace.size(); }, locked);
+  m.def("stop_trace", [] {
+    is_tracing = false;
+    return std::pair(std::move(trace), std::move(blocks_at_peak));
+  }, locked);
   m.def("spend", [](double seconds) { return host.seconds += seconds; }, locked);
   m.def("host_waits", [] { return host_waits; }, locked);
   m.def("take_faults", [] { return std::exchange(faults, {}); }, locked);
