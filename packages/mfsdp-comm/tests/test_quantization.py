@@ -114,6 +114,24 @@ def test_gathered_shards_equal_the_whole_tensors_bytes(format, backend):
         assert any(tensors_cut) == (size > 1)
 
 
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 64])
+def test_the_scales_of_full_blocks_lie_in_even_lanes(format, size):
+    height, width = format.block
+    blocks = {"a": (13, 3), "b": (1, 1), "c": (0, 2), "d": (100, 5), "e": (2, 7), "f": (1, 1)}
+    shapes = {name: (a * height, b * width) for name, (a, b) in blocks.items()}
+    layout = plan(shapes, size, BlockAtomic(height))
+    storage = torch.empty(
+        QuantizedDBuffer.storage_nbytes(format, layout, [], []), dtype=torch.uint8
+    )
+    scales = QuantizedDBuffer.in_storage(format, layout, [], [], storage).scales.layout
+
+    assert all(lane.is_even for lane in scales.lanes)
+    for name, shape in blocks.items():
+        assert scales.shape(name) == shape
+        assert [height * row for row in scales.row_bounds(name)] == list(layout.row_bounds(name))
+
+
 def test_misuse_is_refused():
     layout = plan({"w": (200, 16)}, 2, RowAtomic())
     with pytest.raises(ValueError, match=r"inside a block of 'w'.*BlockAtomic\(128\)"):

@@ -79,6 +79,8 @@ class Backend(ABC):
     accelerated: ClassVar[frozenset[str]] = frozenset()
     #: Whether ranks can read each other's allocations in place, as `reduce_scatter_with` needs.
     maps_peers: ClassVar[bool] = False
+    # The kinds of collective that `_coalesce` takes.
+    _coalesced_kinds: frozenset[str] = frozenset()
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Set up local state only. Whatever involves peers belongs in `_open`."""
@@ -344,6 +346,12 @@ class Backend(ABC):
             f"The {self.name} backend does not map its peers' memory (see `maps_peers`). "
             "Use reduce_scatter."
         )
+
+    def _coalesce(
+        self, kind: str, wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor], tag: str
+    ) -> Handle:
+        """Check and launch as one the collectives of a `DBuffer`'s even, non-empty lanes."""
+        raise NotImplementedError
 
     def _all_to_all(self, received: torch.Tensor, full: torch.Tensor, op: Operation) -> Handle:
         raise TypeError(

@@ -14,6 +14,7 @@ from mfsdp_comm.torch_support import require_names
 require_names(
     "mfsdp-comm",
     """
+    torch._C._distributed_c10d.AllgatherOptions
     torch._C._distributed_c10d.Backend.Options._timeout
     torch._C._distributed_c10d.FileStore
     torch._C._distributed_c10d.PrefixStore
@@ -29,7 +30,7 @@ require_names(
     """,
 )
 
-from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import AllgatherOptions, FileStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 __all__ = ["FileStore", "PrefixStore", "Store", "TCPStore"]
@@ -58,6 +59,36 @@ def transports(group: dist.ProcessGroup) -> dict[str, str]:
 
 def is_fake(group: dist.ProcessGroup) -> bool:
     return str(dist.get_backend(group)) == "fake"
+
+
+def can_coalesce(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return is_fake(group) or bool(group._get_backend(device).supports_coalescing)
+
+
+def coalesced(
+    group: Any, kind: str, wholes: list[torch.Tensor], shards: list[torch.Tensor], async_op: bool
+) -> Any:
+    """The call that torch's coalescing manager ends in.
+
+    The manager itself is unsafe: after an exception it swallows the group's later collectives.
+    """
+    options: Any
+    if kind == "all_gather":
+        options, arguments = AllgatherOptions(), [wholes, shards]
+        run = getattr(group, "all_gather_single_coalesced", None)
+        run = run or group.allgather_into_tensor_coalesced
+    elif kind == "reduce_scatter":
+        options, arguments = dist.ReduceScatterOptions(), [shards, wholes]
+        run = getattr(group, "reduce_scatter_single_coalesced", None)
+        run = run or group.reduce_scatter_tensor_coalesced
+    else:
+        options, arguments = dist.AllreduceCoalescedOptions(), [wholes]
+        run = group.allreduce_coalesced
+    options.asyncOp = async_op
+    work = run(*arguments, options)
+    if work is not None and not async_op:  # Some transports leave this to the caller.
+        work.wait()
+    return work
 
 
 def is_destroyed(group: dist.ProcessGroup) -> bool:

@@ -77,6 +77,8 @@ class Transition(Generic[_Buffer]):
         return self.result
 
 
+# The whole lane, this rank's slice of it, and every rank's count if they differ.
+_Lane = tuple[torch.Tensor, torch.Tensor, tuple[int, ...] | None]
 _Move = Callable[["DBuffer", str], "Transition[DBuffer]"]
 
 
@@ -206,20 +208,19 @@ class DBuffer:
         return self._all_reduce(self.states.index(State.PARTIAL), tag)
 
     def _all_gather(self, tag: str) -> Transition[DBuffer]:
-        axis, handles = self.axes[self._depth], []
-        for full, shard, counts in self._collectives:
-            handles.append(axis.all_gather(full, shard, counts=counts, tag=tag))
-        return Transition(self, handles)
+        return Transition(
+            self, start_lanes("all_gather", self.axes[self._depth], self._collectives, tag)
+        )
 
     def _reduce_scatter(self, tag: str) -> Transition[DBuffer]:
-        axis, handles = self.axes[self._depth], []
-        for full, shard, counts in self._collectives:
-            handles.append(axis.reduce_scatter(shard, full, counts=counts, tag=tag))
+        handles = start_lanes("reduce_scatter", self.axes[self._depth], self._collectives, tag)
         return Transition(self.shard, handles)
 
     def _all_reduce(self, index: int, tag: str) -> Transition[DBuffer]:
-        handles = [self.axes[index].all_reduce(lane, tag=tag) for lane in self.lanes]
-        return Transition(self._summed[index], handles)
+        lanes = [(lane, lane, None) for lane in self.lanes]
+        return Transition(
+            self._summed[index], start_lanes("all_reduce", self.axes[index], lanes, tag)
+        )
 
     def _abort_if_interrupted(self, error: BaseException) -> None:
         """A collective whose handle was lost could write to this memory under its next user."""
@@ -280,14 +281,14 @@ class DBuffer:
         }
 
     @cached_property
-    def _collectives(self) -> list[tuple[torch.Tensor, torch.Tensor, list[int] | None]]:
-        """Per lane: the whole, this rank's slice of it, and every rank's count if they differ."""
+    def _collectives(self) -> list[_Lane]:
         step = len(self.shard._ranks)
         collectives = []
         for lane, full, shard in zip(self.layout.lanes, self.lanes, self.shard.lanes, strict=True):
             counts = None
             if not lane.is_even:
-                counts = [lane.boundary(r + step) - lane.boundary(r) for r in self._ranks[::step]]
+                starts = self._ranks[::step]
+                counts = tuple(lane.boundary(r + step) - lane.boundary(r) for r in starts)
             collectives.append((full, shard, counts))
         return collectives
 
@@ -300,6 +301,27 @@ class DBuffer:
                 f"{operation} needs a DBuffer whose first unsharded axis is {state.value}, "
                 f"but its states are {[state.value for state in self.states]}."
             )
+
+
+def start_lanes(kind: str, axis: Axis, lanes: Sequence[_Lane], tag: str) -> list[_Waitable]:
+    """Start a collective on each lane: on the even ones as one launch, if the backend can."""
+    handles: list[_Waitable] = []
+    if len(lanes) > 1 and isinstance(axis, Backend) and kind in axis._coalesced_kinds:
+        even = [(full, shard) for full, shard, counts in lanes if not counts and full.numel()]
+        if len(even) > 1:
+            wholes, shards = zip(*even, strict=True)
+            handles.append(
+                axis._coalesce(kind, wholes, () if kind == "all_reduce" else shards, tag)
+            )
+            lanes = [(full, shard, counts) for full, shard, counts in lanes if counts]
+    for full, shard, counts in lanes:
+        if kind == "all_gather":
+            handles.append(axis.all_gather(full, shard, counts=counts, tag=tag))
+        elif kind == "reduce_scatter":
+            handles.append(axis.reduce_scatter(shard, full, counts=counts, tag=tag))
+        else:
+            handles.append(axis.all_reduce(full, tag=tag))
+    return handles
 
 
 def _depth(axes: Sequence[Axis], states: Sequence[State]) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +9,9 @@ import torch
 from mfsdp_layout import GlobalLayout
 
 from mfsdp_comm._alignment import round_up
-from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition
+from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition, start_lanes
 from mfsdp_comm._quantization import VALUE_DTYPE, BlockFormat
+from mfsdp_comm._scale_layout import scale_layout
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class QuantizedDBuffer:
         format: BlockFormat, layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]
     ) -> int:
         """The bytes that `in_storage` needs on this rank."""
-        scales = DBuffer.numel(_scale_layout(format, layout), axes, states)
+        scales = DBuffer.numel(scale_layout(format, layout), axes, states)
         return _scales_start(layout, axes, states) + scales * format.scale_dtype.itemsize
 
     @classmethod
@@ -51,7 +51,7 @@ class QuantizedDBuffer:
         return cls(
             format,
             DBuffer(layout, axes, states, storage.view(VALUE_DTYPE)),
-            DBuffer(_scale_layout(format, layout), axes, states, scales),
+            DBuffer(scale_layout(format, layout), axes, states, scales),
         )
 
     @property
@@ -90,24 +90,26 @@ class QuantizedDBuffer:
         self, states: Sequence[State], *, tag: str = ""
     ) -> Transition[QuantizedDBuffer]:
         """As `DBuffer.redistribute`."""
+        states, values, scales = tuple(states), self.values, self.scales
+        values._check_move(states)
         try:
-            values = self.values.redistribute(states, tag=tag)
-            scales = self.scales.redistribute(states, tag=tag)
-            result = QuantizedDBuffer(self.format, values.result, scales.result)
-            return Transition(result, [values, scales])
+            if states.count(State.SHARDED) >= values._depth:  # Only a gather communicates.
+                parts = [part.redistribute(states, tag=tag).wait() for part in (values, scales)]
+                return Transition(QuantizedDBuffer(self.format, *parts), [])
+            whole = QuantizedDBuffer(self.format, values._enclosing, scales._enclosing)
+            transition = whole.all_gather(tag=tag)
+            if whole.values.states == states:
+                return transition
+            return transition.wait().redistribute(states, tag=tag)
         except BaseException as error:
-            self.values._abort_if_interrupted(error)
+            values._abort_if_interrupted(error)
             raise
 
     def all_gather(self, *, tag: str = "") -> Transition[QuantizedDBuffer]:
-        return Transition(self, [self.values.all_gather(tag=tag), self.scales.all_gather(tag=tag)])
-
-
-@functools.lru_cache(maxsize=64)
-def _scale_layout(format: BlockFormat, layout: GlobalLayout) -> GlobalLayout:
-    return layout.per_block(
-        {name: (1,) * (len(layout.shape(name)) - 2) + format.block for name in layout.names}
-    )
+        values = self.values
+        values._check_axis(State.REPLICATED, "all_gather")
+        lanes = values._collectives + self.scales._collectives
+        return Transition(self, start_lanes("all_gather", values.axes[values._depth], lanes, tag))
 
 
 def _scales_start(layout: GlobalLayout, axes: Sequence[Axis], states: Sequence[State]) -> int:

@@ -1,7 +1,8 @@
 """The `torch` backend: torch.distributed moves the data, and a control channel names faults."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -10,20 +11,22 @@ import torch.distributed as dist
 
 from mfsdp_comm import _collectives, _masks, _nodes
 from mfsdp_comm._alignment import ALIGNMENT
-from mfsdp_comm._backend import Backend, Handle
+from mfsdp_comm._backend import Backend, Handle, _aborts_if_interrupted
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._collectives import Started
-from mfsdp_comm._compat import is_fake, transports
+from mfsdp_comm._compat import can_coalesce, is_fake, transports
 from mfsdp_comm._control.address import host_identity
 from mfsdp_comm._control.group import control_group
 from mfsdp_comm._errors import CommunicationError, SelectionError, list_by_rank, readable
 from mfsdp_comm._journal import Journal, first_difference
-from mfsdp_comm._operation import Operation
+from mfsdp_comm._operation import Operation, check_shard, check_tensor
+from mfsdp_comm._stream_work import StreamWork
 
 _WAIT_SLICE = timedelta(seconds=1)
 _SPIN_SECONDS = 0.05
 _ALL_TO_ALL = "MFSDP_ALL_TO_ALL"
 _COLLECTIVES = ("all_gather", "reduce_scatter", "reduce_scatter_with", "all_to_all", "all_reduce")
+_COALESCED = ("all_gather", "reduce_scatter", "all_reduce")
 _MEMORY_METHODS = ("reserve", "allocate", "register", "lend_memory")
 
 
@@ -47,6 +50,8 @@ class TorchBackend(Backend):
         self._on_gloo = self._transport == "gloo"
         chosen = self.compare_before_issue
         self._journal = None if (self._on_gloo if chosen is None else chosen) else Journal()
+        # Whether collectives are work on a device's streams, which the host does not wait for.
+        self._on_streams = device.type not in ("cpu", "meta") and not self._on_gloo
         self._ranks_per_node = 1
         self._all_to_all_setting = os.environ.get(_ALL_TO_ALL) or "auto"
         if self._all_to_all_setting not in ("auto", "off"):
@@ -63,8 +68,7 @@ class TorchBackend(Backend):
         # Between nodes a ring leaves through all of a node's NICs, and an all-to-all through one.
         return (
             self._all_to_all_setting == "auto"
-            and self.device.type not in ("cpu", "meta")
-            and not self._on_gloo
+            and self._on_streams
             and 1 < self.world_size == self.ranks_per_node
             and not self._replaces("reduce_scatter")
         )
@@ -93,12 +97,16 @@ class TorchBackend(Backend):
                 f"{self.device.type} tensors. Initialize it with 'cpu:gloo,cuda:nccl'."
             )
         self._ranks_per_node = self._find_ranks_per_node()
+        if self._on_streams:
+            module = torch.get_device_module(self.device)
+            self._current_stream = functools.partial(module.current_stream, self.device)
+            if can_coalesce(self.group, self.device):
+                self._coalesced_kinds = frozenset(k for k in _COALESCED if not self._replaces(k))
 
     def _find_ranks_per_node(self) -> int:
         """Collective. The same round compares the setting that `prefers_all_to_all` reads."""
         if self._transport == "fake":  # No peer to ask, so assume a rank for each device.
-            has_devices = self.device.type not in ("cpu", "meta")
-            count = torch.get_device_module(self.device).device_count() if has_devices else 1
+            count = torch.get_device_module(self.device).device_count() if self._on_streams else 1
             return _nodes.run_from_ranks(self.global_ranks, count)
         header, setting = b"finding the group's nodes", self._all_to_all_setting.encode()
         ballot = _nodes.ballot(host_identity(), self.rank, self.world_size)
@@ -127,6 +135,18 @@ class TorchBackend(Backend):
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:
         return self._issue(op, _collectives.all_reduce, tensor)
+
+    @_aborts_if_interrupted
+    def _coalesce(
+        self, kind: str, wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor], tag: str
+    ) -> Handle:
+        ops = [self._describe(kind, whole, "storage", None, tag) for whole in wholes]
+        for op, whole, shard in zip(ops, wholes, shards, strict=False):
+            check_tensor(shard, "shard", self.device)
+            check_shard(shard, whole, op, self.rank)
+        for op in ops[:-1]:
+            self._announce(op.header)
+        return self._issue(ops[-1], _collectives.coalesced, kind, wholes, shards)
 
     def _exchange(self, payload: bytes, header: bytes) -> list[bytes]:
         try:
@@ -178,12 +198,22 @@ class TorchBackend(Backend):
         idle = not any(op.counts) or (self._transport == "fake" and not op.even)
         try:
             self._control_group.mark_issue(self._device_type)
-            started = Started([]) if idle else start(self.group, *arguments)
+            started = Started([]) if idle else self._start(start, arguments)
             self._control_group.mark_issue(self._device_type)
         except BaseException as error:
             self._fail(error)
             raise
         return _TorchHandle(self, started, op.header)
+
+    def _start(self, start: Callable[..., Started], arguments: tuple[object, ...]) -> Started:
+        # The group's own stream has normal priority, so its kernels queue behind computation. A
+        # stream of raised priority is a side stream already, and takes the collective itself.
+        if self._on_streams and getattr(self._current_stream(), "priority", 0) < 0:
+            buffers = start(self.group, *arguments, False).buffers
+            return Started([StreamWork(self._current_stream, buffers)])
+        # The work objects hold the buffers, and on a device let go of them at the first wait.
+        works, _, finish = start(self.group, *arguments, True)
+        return Started(works, (), finish)
 
     def _wait(self, started: Started, header: bytes) -> None:
         self._check_usable()
