@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import Handle
 
-from .._compat import StockUnit
+from .._compat import NO_GRAPH_TASK, StockUnit, graph_task_id
 from .._device.slots import SlotPool
 from .workspace import Workspace
 
@@ -45,6 +45,9 @@ class _Loan:
     def before_reuse(self, wait: Callable[[], None]) -> None:
         self._slot.busy_with(_Reclaim(wait))
 
+    def forget_tensor(self) -> None:
+        del self.tensor
+
     def end(self) -> None:
         if not self.ended:
             self.ended = True
@@ -59,6 +62,7 @@ class AllGather:
         self._tag = f"gather of {name}"
         self._workspaces = workspaces
         self._loan: _Loan | None = None
+        self._is_on_side_streams = False
         for workspace in set(workspaces.values()):
             workspace.gathering.append(unit)
 
@@ -70,7 +74,9 @@ class AllGather:
             self._loan.end()
         workspace = self._workspaces[self._unit.next_gather_group()]
         workspace.prepare()
+        workspace.end_dropped_loans()
         self._loan = _Loan(workspace.gather_slots, size, dtype)
+        self._is_on_side_streams = device.type != "cpu" and _is_copy_in_stream(self._unit)
         return self._loan.tensor
 
     def __call__(
@@ -79,12 +85,33 @@ class AllGather:
         input_tensor: torch.Tensor,
         group: dist.ProcessGroup,
         async_op: bool = False,
-    ) -> dist.Work:
-        """Asynchronous whatever `async_op` says: FSDP2 waits for any `Work` before copying out."""
+    ) -> dist.Work | None:
+        """FSDP2 waits for any `Work` before copying out, whatever `async_op` says.
+
+        But in forward a `Work` also makes the next gather wait for this copy-out. So there the
+        wait happens here, unless the gather may be a prefetch: some backends' waits block the host.
+        """
         assert self._loan is not None
-        backend = self._workspaces[group].backend
-        handle = backend.all_gather(output_tensor, input_tensor, tag=self._tag)
-        return _Gathering(handle, self._loan, self._unit)
+        workspace = self._workspaces[group]
+        # Aliases, so that only FSDP2 holds `output_tensor`.
+        handle = workspace.backend.all_gather(output_tensor.data, input_tensor.data, tag=self._tag)
+        may_be_prefetch = workspace.prefetches_by_list or graph_task_id() != NO_GRAPH_TASK
+        if may_be_prefetch or not self._is_on_side_streams:
+            return _Gathering(handle, self._loan, self._unit)
+        handle.wait_readable()
+        loan, unit = self._loan, self._unit
+
+        def reclaim() -> None:
+            handle.wait()
+            if not _is_copy_in_stream(unit):
+                _current_stream(unit).wait_stream(unit.copy_in_stream())
+
+        # FSDP2 drops the tensor once it has ordered its copy-in stream after the copy-out.
+        loan.before_reuse(reclaim)
+        workspace.end_when_dropped(output_tensor, loan.end)
+        loan.forget_tensor()
+        self._loan = None
+        return None
 
 
 class _Gathering(dist.Work):
@@ -191,6 +218,11 @@ class ReduceScatter:
         raise NotImplementedError(
             f"attach cannot reduce with {op}. Call set_force_sum_reduction_for_comms(True)."
         )
+
+
+def _is_copy_in_stream(unit: StockUnit) -> bool:
+    stream = unit.copy_in_stream()
+    return stream is not None and bool(_current_stream(unit) == stream)
 
 
 def _current_stream(unit: StockUnit) -> Any:

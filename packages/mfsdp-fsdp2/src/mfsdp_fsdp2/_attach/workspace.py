@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
 import torch
 from mfsdp_comm import Backend
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -18,6 +21,8 @@ class Workspace:
         self.gather_slots, self.reduce_slots = SlotPool(backend), SlotPool(backend)
         self.gathering: list[compat.StockUnit] = []
         self.reducing: list[compat.StockUnit] = []
+        self.prefetches_by_list = False
+        self._watched: list[tuple[weakref.ref[torch.Tensor], Callable[[], None]]] = []
         self._prepared = False
         self._watched_backward = compat.NO_GRAPH_TASK
 
@@ -26,7 +31,8 @@ class Workspace:
         if self._prepared:
             return
         # One gather is being copied out while the prefetched ones are under way.
-        live = 1 + max(1, *(unit.prefetch_depth() for unit in self.gathering))
+        ahead = max(unit.prefetch_depth() for unit in self.gathering)
+        live, self.prefetches_by_list = 1 + max(1, ahead), ahead > 0
         gathers = sorted(map(_gather_bytes, self.gathering), reverse=True)[:live]
         largest = max(map(_reduce_bytes, self.reducing), default=0)
         depth = max((unit.reduce_depth() for unit in self.reducing), default=0)
@@ -37,6 +43,15 @@ class Workspace:
                 for nbytes in sizes:
                     slots.add(nbytes)
         self._prepared = True
+
+    def end_when_dropped(self, tensor: torch.Tensor, end_loan: Callable[[], None]) -> None:
+        self._watched.append((weakref.ref(tensor), end_loan))
+
+    def end_dropped_loans(self) -> None:
+        for reference, end_loan in self._watched:
+            if reference() is None:
+                end_loan()
+        self._watched = [entry for entry in self._watched if entry[0]() is not None]
 
     def finish_after_backward(self) -> None:
         backward = compat.graph_task_id()
