@@ -14,6 +14,7 @@ from ._attach import attach
 from ._full_parameters import full_parameters, unshard_model
 from ._fully_shard import fully_shard
 from ._module import register_fsdp_forward_method
+from ._release import release_memory
 from ._safetensors import load_safetensors, save_safetensors
 from ._state.quantize import Quantize
 from ._summary import summary
@@ -32,6 +33,7 @@ __all__ = [
     "load_safetensors",
     "optim",
     "register_fsdp_forward_method",
+    "release_memory",
     "save_safetensors",
     "summary",
     "unshard_model",

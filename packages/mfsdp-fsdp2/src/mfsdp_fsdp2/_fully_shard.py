@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -48,6 +49,7 @@ def fully_shard(
     quantize: BlockFormat | Quantize | None = None,
     max_lanes: int = 2,
     owner_cost: Callable[[str, tuple[int, ...]], float] | None = None,
+    memory_budget: int | None = None,
 ) -> _Modules:
     """Shard the parameters of `module`, or of a list of modules, over the ranks of `mesh`.
 
@@ -69,6 +71,8 @@ def fully_shard(
         max_lanes: How many buffers, and so collectives, a group may use to avoid padding.
         owner_cost: Balances the owners of `TensorAtomic` parameters, given a name and a shape.
             By default their sizes do; `optim.muon_cost` suits Muon.
+        memory_budget: On the outermost module only: how many more bytes each rank may use, to
+            gather less in backward. `summary` prints how they are spent.
     """
     mesh = mesh or default_mesh()
     opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
@@ -83,6 +87,7 @@ def fully_shard(
                 strategy, spread_optimizer, reshard_after_forward, main
             )
             _check_policies(mp_policy, offload_policy)
+            memory_budget = _checked_budget(memory_budget)
             if quantize is not None and not isinstance(quantize, Quantize):
                 quantize = Quantize(quantize)
             settings = Settings(
@@ -95,8 +100,10 @@ def fully_shard(
                 quantize=quantize,
                 max_lanes=max_lanes,
                 owner_cost=owner_cost,
+                memory_budget=memory_budget,
             )
             managed = ManagedModules(modules, ignored_params or set())
+            _refuse_inner_budgets(managed.children)
             locate = _locator(shard_placement_fn, main, functools.cache(opener))
             managed.plan(placement, locate, settings)
         except (ValueError, TypeError) as caught:
@@ -109,6 +116,7 @@ def fully_shard(
             "reshard_after_forward": reshard_after_forward,
             "strategy": strategy,
             "max_lanes": max_lanes,
+            "memory_budget": memory_budget,
             "spread_optimizer": spread_optimizer,
             "quantize": settings.quantize and settings.quantize.format,
         }
@@ -187,6 +195,27 @@ def _check_policies(precision: MixedPrecisionPolicy, offload: OffloadPolicy) -> 
             raise ValueError(f"mfsdp does not support MixedPrecisionPolicy.{field.name} yet.")
     if type(offload) not in (OffloadPolicy, CPUOffloadPolicy):
         raise ValueError(f"offload_policy must be OffloadPolicy or CPUOffloadPolicy: {offload!r}.")
+
+
+def _checked_budget(budget: Any) -> int | None:
+    if budget is None:
+        return None
+    is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
+    if not is_number or not budget >= 0 or budget % 1 != 0:
+        raise ValueError(
+            f"memory_budget must be a whole number of bytes, 0 or more, such as 8 << 30 for "
+            f"8 GiB; got {budget!r}."
+        )
+    return int(budget)
+
+
+def _refuse_inner_budgets(children: Sequence[Unit]) -> None:
+    for child in children:
+        if child.settings.memory_budget is not None:
+            raise ValueError(
+                f"memory_budget was given for {child.name}, which is now inside another sharded "
+                "module. It covers a whole model, so pass it only to the outermost fully_shard."
+            )
 
 
 def _locator(

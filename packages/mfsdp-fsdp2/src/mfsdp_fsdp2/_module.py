@@ -191,7 +191,9 @@ class ShardedModule(_Base):
             unit.settings.update(gather_in_current_stream=unshard_in_current_stream)
 
     def get_all_gather_copy_in_stream(self) -> torch.Stream:
-        stream: torch.Stream = _root(_unit(self)).streams.side("gather")
+        unit = _unit(self)
+        name = "upload" if unit.settings.offload else "gather"
+        stream: torch.Stream = _root(unit).streams.side(name)
         return stream
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from ._runtime.runtime import locate
-from ._state.unit import units_in
+from ._setup.budget import plan_budget
+from ._state.unit import Unit, units_in
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,17 @@ class Summary:
     registration: str = "none"
     #: The same for the traffic between replicas.
     replica_registration: str = "none"
+    #: How `memory_budget` is spent, in words. Empty without one.
+    memory_plan: str = ""
 
     def __str__(self) -> str:
-        mib = 2**20
+        mib, plan = 2**20, self.memory_plan and f"; memory budget: {self.memory_plan}"
         return (
             f"{self.parameters:,} parameters in {self.units} units, {self.padding:.2%} padding, "
             f"backend {self.backend}{self._registration_note()}; per rank: "
             f"weights {self.weight_bytes / mib:.1f} MiB, gradients "
             f"{self.gradient_bytes / mib:.1f} MiB, buffers {self.buffer_bytes / mib:.1f} MiB; "
-            f"waited {self.wait_seconds:.3f} s for communication"
+            f"waited {self.wait_seconds:.3f} s for communication{plan}"
         )
 
     def _registration_note(self) -> str:
@@ -79,7 +82,18 @@ def summary(model: nn.Module) -> Summary:
         wait_seconds=sum(root.waits.seconds() for root in roots),
         registration=_listed(kinds),
         replica_registration=_listed(replica_kinds),
+        memory_plan="; ".join(map(_memory_plan, filter(_has_budget, units))),
     )
+
+
+def _has_budget(unit: Unit) -> bool:
+    return unit.settings.memory_budget is not None and bool(unit.mesh.axes)
+
+
+def _memory_plan(top: Unit) -> str:
+    """Before the first forward, the plan that it will make."""
+    units = dict.fromkeys(each for module in top.modules() for each in units_in(module))
+    return str(locate(top)[1].budget or plan_budget(list(units), top.settings.memory_budget or 0))
 
 
 def _listed(words: Iterable[str]) -> str:

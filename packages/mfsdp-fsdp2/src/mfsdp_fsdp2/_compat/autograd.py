@@ -53,6 +53,10 @@ def set_hook_tables(tensor: torch.Tensor, tables: tuple[Any, Any]) -> None:
         tensor._post_accumulate_grad_hooks = tables[1]
 
 
+def has_post_accumulate_hooks(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(map(_POST_ACCUMULATE_HOOKS, tensors))
+
+
 def run_post_accumulate_hooks(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in filter(_POST_ACCUMULATE_HOOKS, tensors):
         for hook in list(_POST_ACCUMULATE_HOOKS(tensor).values()):

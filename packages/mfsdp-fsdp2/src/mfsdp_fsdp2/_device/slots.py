@@ -1,4 +1,4 @@
-"""Communication memory: a few buffers at fixed addresses, called slots, taken in turn."""
+"""Communication memory: slots, which groups take in turn. Those here have fixed addresses."""
 
 from __future__ import annotations
 
@@ -44,6 +44,19 @@ class Slot:
             views = self._views[holder] = build(self.memory)
         return views
 
+    @property
+    def allocated_bytes(self) -> int:
+        return self.nbytes
+
+    def open(self) -> None:
+        """Get ready for a new holder's first write, on the current stream."""
+        self.mark_contents(None)
+        self.use_on_current_stream()
+        self.wait_until_writable()
+
+    def close(self) -> None:
+        """Call when the holder has given it back."""
+
     def use_on_current_stream(self) -> None:
         """Call before the current stream touches the slot: another may still be reading it."""
         if (stream := self._last_stream.hand_over()) is not None:
@@ -71,22 +84,25 @@ class SlotPool:
     rather than coming back at a moment that differs between ranks.
     """
 
+    is_transient = False  # whether a slot has memory only while it is leased
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._free: list[Slot] = []  # longest unused first
         self._all: weakref.WeakKeyDictionary[Slot, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self.is_captured = False
+        self.times_emptied = 0
 
     @property
     def nbytes(self) -> int:
-        return sum(slot.nbytes for slot in self._all)
+        return sum(slot.allocated_bytes for slot in self._all)
 
-    def provide(self, sizes: Iterable[int]) -> None:
-        """Make sure that slots of these sizes are free, all at once. Collective."""
-        spare = sorted(slot.nbytes for slot in self._free)
+    def provide(self, sizes: Iterable[int], held: Iterable[Slot] = ()) -> None:
+        """Make sure that slots of these sizes are free or `held`, all at once. Collective."""
+        spare = sorted(slot.nbytes for slot in (*self._free, *held) if slot in self._all)
         missing = []
-        for size in sorted(map(_slot_size, sizes), reverse=True):
+        for size in sorted(map(slot_size, sizes), reverse=True):
             if spare and spare[-1] >= size:
                 spare.pop()
             else:
@@ -98,7 +114,7 @@ class SlotPool:
 
     def add(self, nbytes: int) -> Slot:
         """Allocate one more free slot. Collective."""
-        slot = Slot(self.backend.allocate(_slot_size(nbytes), torch.uint8))
+        slot = self._new_slot(slot_size(nbytes))
         self._all[slot] = next(self._numbers)
         self._free.append(slot)
         return slot
@@ -136,9 +152,18 @@ class SlotPool:
             slot.use_on_current_stream()
             slot.wait_until_writable()
 
+    def empty(self) -> None:
+        """Drop the free slots. Ranks do it together, and then call `provide` again."""
+        self.drain()
+        self.times_emptied += 1
+        self._free = []
+
     def mark_captured(self) -> None:
         """A CUDA graph's replays write these slots unseen, so no other model may have them."""
         self.is_captured = True
+
+    def _new_slot(self, nbytes: int) -> Slot:
+        return Slot(self.backend.allocate(nbytes, torch.uint8))
 
 
 class Lease:
@@ -155,21 +180,20 @@ class Lease:
         slot = self.slot = self.pool.choose(nbytes, version)
         self.pool.take(slot)
         if version is None or slot.version is not version:
-            slot.mark_contents(None)
-            slot.use_on_current_stream()
-            slot.wait_until_writable()
+            slot.open()
             self.pool.backend.discard(slot.memory)
         return slot
 
     def release(self, version: object = None) -> None:
-        if self.slot is not None:
-            self.pool.give_back(self.slot, version)
+        if (slot := self.slot) is not None:
+            self.pool.give_back(slot, version)
             self.slot = None
+            slot.close()
 
 
 def aligned(nbytes: int) -> int:
     return ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
 
 
-def _slot_size(nbytes: int) -> int:
+def slot_size(nbytes: int) -> int:
     return aligned(max(nbytes, 1))

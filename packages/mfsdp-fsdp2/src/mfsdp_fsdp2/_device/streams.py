@@ -18,7 +18,7 @@ Issue = Callable[[list[Transition[Any]]], None]
 
 
 class Streams:
-    """A device's side streams, one to gather and one to reduce. The CPU has none."""
+    """A device's side streams, by name. The CPU has none."""
 
     def __init__(self, device: torch.device) -> None:
         self.module: Any = None if device.type == "cpu" else torch.get_device_module(device)
@@ -30,6 +30,10 @@ class Streams:
         if name not in self._sides:
             self._sides[name] = self.module.Stream(priority=-1)
         return self._sides[name]
+
+    @property
+    def sides(self) -> list[Any]:
+        return list(self._sides.values())
 
     def run_on(self, stream: Any | None, work: Callable[[], None]) -> None:
         """Run `work` on a user's stream, in order with the current one."""
@@ -54,8 +58,10 @@ class Streams:
             self.module.current_stream().wait_event(event)
 
     def wait_for_gathers_on_host(self) -> None:
-        if "gather" in self._sides:
-            self._sides["gather"].synchronize()
+        """Until they have read the host's memory."""
+        for name in ("upload", "gather"):
+            if name in self._sides:
+                self._sides[name].synchronize()
 
 
 class InFlight:
@@ -75,15 +81,25 @@ class InFlight:
         """The buffer that the last collective fills."""
         return self._transitions[-1].result
 
+    @property
+    def streams(self) -> list[Any]:
+        """Those that it may be running on."""
+        return self._streams.sides
+
     def launch(
-        self, issue: Issue, copy_in: Callable[[], None] | None = None, inline: bool = False
+        self,
+        issue: Issue,
+        copy_in: Callable[[], None] | None = None,
+        inline: bool = False,
+        from_host: bool = False,
     ) -> None:
         """Run `copy_in` and `issue` on the side stream, after all that the current stream holds.
 
         That one rule orders a gather after the optimizer step, and after the computation that
         last read its slot. It costs no overlap, because a prefetch is launched before the
         computation that hides it. With `inline` they run on the current stream instead, but
-        still in turn with the side stream's work.
+        still in turn with the side stream's work. A copy `from_host` is as slow as a collective,
+        so it gets a stream of its own, and overlaps the collective before.
         """
         if self._side is None:
             if copy_in is not None:
@@ -96,9 +112,20 @@ class InFlight:
             wait_stream(self._side)
             self._launch_on(current, issue, copy_in)
             self._side.wait_event(self._done)
-        else:
-            self._side.wait_stream(current)
-            self._streams.with_current(self._side, self._launch_on, self._side, issue, copy_in)
+            return
+        if from_host and copy_in is not None:
+            upload = self._streams.side("upload")
+            upload.wait_stream(current)
+            self._streams.with_current(upload, traced, "copy in", self._subject, copy_in)
+            current, copy_in = upload, None
+        self._side.wait_stream(current)
+        self._streams.with_current(self._side, self._launch_on, self._side, issue, copy_in)
+
+    def launch_after(self, earlier: InFlight, issue: Issue) -> None:
+        """Run `issue` on the side stream, after all that `earlier` has waited for on its own."""
+        assert self._side is not None
+        self._side.wait_event(earlier._done)
+        self._streams.with_current(self._side, self._launch_on, self._side, issue, None)
 
     def wait_readable(self) -> None:
         """Wait until the result may be read. Peers may still be reading the slot."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from .._device.mesh import DataParallel
 from .._device.timing import Waits, traced
+from .._state.gradient import Gradient
 from .._state.group import Group
 from .._state.unsharded_weight import UnshardedWeight
 
@@ -47,12 +48,14 @@ def share_exposure(groups: Iterable[Group], tag: str) -> None:
 def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Waits) -> list[int]:
     """For each group that trains, a bit for each parameter that got a gradient on any rank.
 
-    It also compares the groups' settings, and tells each gradient if any rank has more to reduce.
+    It also compares the groups' settings, and tells each gradient if any rank has more to reduce,
+    or hooks that wait for it.
     """
     gradients = [group.gradient for group in groups if group.gradient]
     mine = 0
     for each in reversed(gradients):
-        mine = (mine << len(each.parameters) | each.used) << 1 | each.holds_unreduced
+        flags = each.holds_unreduced | each.has_news << 1 | each.has_hooks << 2
+        mine = (mine << len(each.parameters) | each.used) << 3 | flags
     # Hashes of integers and floats, unlike those of strings, are equal in all processes.
     digest = hash(tuple(group.fingerprint() for group in groups))
     mask = _union(mesh, mine, tag, digest, waits)
@@ -64,10 +67,26 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
     used = []
     for each in gradients:
         if mask & 1:
-            each.mark_unreduced()
-        used.append(mask >> 1 & (1 << len(each.parameters)) - 1)
-        mask >>= 1 + len(each.parameters)
+            each.mark_unreduced(is_news=bool(mask & 2))
+        each.set_awaited(bool(mask & 4))
+        used.append(mask >> 3 & (1 << len(each.parameters)) - 1)
+        mask >>= 3 + len(each.parameters)
     return used
+
+
+def share_hooks(groups: Iterable[Group], tag: str) -> None:
+    """Before the first backward. From then on, `used_parameters` keeps it current."""
+    for mesh, members in by_mesh(groups).items():
+        gradients = [group.gradient for group in members if group.gradient]
+        mask = mesh.control.union(_mask(each.has_hooks for each in gradients), tag) or 0
+        for gradient in _chosen(gradients, mask):
+            gradient.set_awaited(True)
+
+
+def is_final(gradient: Gradient, may_get_more: bool) -> bool:
+    """Whether no rank can add to `gradient` in this backward."""
+    is_open = may_get_more or not gradient.has_all
+    return not _union(gradient.mesh, is_open, f"hooks on {gradient.tag}", 0, gradient.waits)
 
 
 def _union(mesh: DataParallel, mask: int, tag: str, digest: int, waits: Waits) -> int | None:

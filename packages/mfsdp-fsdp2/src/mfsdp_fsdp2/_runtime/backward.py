@@ -13,12 +13,30 @@ from .. import _compat as compat
 from .._compat import frames
 from .._device.ordering import current_stream, wait_stream
 from .._device.timing import traced
-from .._state.gradient import Gradient
+from .._state.gradient import Gradient, GradientState
 from .._state.unit import Pin, Unit
+from . import agreement
 from .reductions import Reductions
 from .root import Root
 from .runtime import Runtime, locate
 from .schedule import Call, Tape
+
+
+class _Finishing:
+    """Finishes a backward's reductions, and runs post-accumulate hooks as early as is safe."""
+
+    def __init__(self) -> None:
+        self._is_nested = False
+
+    def note_nested_backward(self) -> None:
+        """Within one backward a parameter gets one gradient, but nested ones may each add more."""
+        self._is_nested = True
+
+    def finish(self, gradient: Gradient) -> None:
+        gradient.finish_reduction()
+        is_ready = gradient.is_awaited and gradient.state is GradientState.REDUCED
+        if is_ready and agreement.is_final(gradient, self._is_nested):
+            gradient.publish_early()
 
 
 class BackwardPass:
@@ -34,7 +52,8 @@ class BackwardPass:
         self._streams: set[torch.Stream | None] = set()  # autograd uses those of the forward
         self._open: set[Call] = set()
         self._prefetched: list[Unit] = []
-        self._reductions = Reductions(Gradient.finish_reduction)
+        self._finishing = _Finishing()
+        self._reductions = Reductions(self._finishing.finish)
 
     def is_running(self) -> bool:
         if not self._tasks or None in [callback() for callback in self._tasks.copy().values()]:
@@ -78,6 +97,8 @@ class BackwardPass:
             # After a failure the user's next step is likely to read the parameters.
             self._tasks[task] = weakref.ref(callback, self._on_failure)
             self._threads.add(threading.get_ident())
+            if len(self._tasks) > 1:
+                self._finishing.note_nested_backward()
         if root not in self.roots:
             self.roots[root] = root.units()
             root.begin_backward()

@@ -40,6 +40,7 @@ class ForwardPass:
         self._prediction = Prediction([]) if self.is_recomputation else root.schedule.predict(unit)
         self._running: list[_Running] = []  # outermost first
         self._prefetched: list[Unit] = []
+        self._expected: list[Unit] = []  # to run next
 
     def is_running(self) -> bool:
         return self._caller is not None and frames.is_running(self._caller, self._thread)
@@ -67,10 +68,11 @@ class ForwardPass:
             refuse_part_of_pass(unit.name)
         if root not in self.roots:
             self._admit(runtime, root)
-        expected = self._prediction.next_unit
-        if expected is not None and expected is not unit:
-            expected.reshard_if_idle()  # it was prefetched in vain
         if not self.is_recomputation:
+            before, self._expected = self._expected, self._prediction.advance(unit, root.lookahead)
+            for skipped in before:
+                if skipped is not unit and skipped not in self._expected:
+                    skipped.reshard_if_idle()  # it was prefetched in vain
             unit.start_gather()  # before the prefetch, which would take its slot
             self._prefetch_after(unit)
         unit.unshard()
@@ -98,7 +100,7 @@ class ForwardPass:
         # Unit by unit, so that the next activations reuse the memory at once.
         for gradient in () if self.is_recomputation else unit.gradients():
             gradient.free_if_cleared()
-        if not has_graph:
+        if not has_graph or unit.settings.kept_by_budget:
             unit.bind_sharded_if_idle()
         if not self._running:
             self._end()
@@ -117,8 +119,7 @@ class ForwardPass:
             root.begin_forward(runtime.resources, backward.gradient_arrived, self._trains)
 
     def _prefetch_after(self, unit: Unit) -> None:
-        expected, chosen = self._prediction.advance(unit), unit.forward_prefetch
-        for following in chosen or filter(None, [expected]):
+        for following in (chosen := unit.forward_prefetch) or self._expected:
             runtime, root = locate(following)
             if root not in self.roots:
                 runtime.run(root, self._admit, runtime, root)
@@ -145,7 +146,7 @@ class ForwardPass:
             runtime.end(self)
         # Its thread may hold a pass that is over until the next forward, but not the model with it.
         self._caller, self.roots, self._running, self._prefetched = None, {}, [], []
-        self._tape, self._prediction = Tape(), Prediction([])
+        self._tape, self._prediction, self._expected = Tape(), Prediction([]), []
 
 
 class _Thread(threading.local):
@@ -207,6 +208,8 @@ def _pin_after_forward(unit: Unit, trains: bool) -> None:
         unit.pin(Pin.STRATEGY)
     else:
         unit.unpin(Pin.STRATEGY, Pin.USER)
+        if trains and unit.settings.kept_by_budget:
+            unit.pin(Pin.STRATEGY)
 
 
 def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:

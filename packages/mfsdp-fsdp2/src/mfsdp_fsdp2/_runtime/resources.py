@@ -10,6 +10,7 @@ from mfsdp_comm.control import Control
 
 from .._device.slots import SlotPool
 from .._device.streams import Streams
+from .._device.transient_slots import new_pool
 from .._setup.groups import OwnerLoads
 
 
@@ -36,7 +37,7 @@ class Resources:
         pool = self._pools.get(backend)
         is_missing = pool is None or pool.is_captured
         if Control(backend).union(is_missing, "set-up of the slots") or pool is None:
-            pool = self._pools[backend] = SlotPool(backend)
+            pool = self._pools[backend] = new_pool(backend)
         return pool
 
     def model_suffix(self, control: Control) -> str:

@@ -13,6 +13,7 @@ from .._device.ordering import LastStream, is_capturing
 from .._device.slots import SlotPool
 from .._device.streams import Streams
 from .._device.timing import Waits, waits_for
+from .._setup.budget import BudgetPlan, plan_budget
 from .._setup.materialization import check_materialized, share_new_buffers
 from .._setup.model_index import ChangeDetector, ModelIndex
 from .._setup.slot_plan import plan_slots
@@ -39,6 +40,10 @@ class Root:
         self.waits = waits or waits_for(self._device)
         self.schedule = Schedule()
         self.pools: dict[Backend, SlotPool] = {}
+        self.budget: BudgetPlan | None = None
+        self.lookahead = 1  # how many units a forward gathers ahead
+        # For each pool: how often it had been emptied at the last plan, and whether that trained.
+        self._planned: dict[Backend, tuple[int, bool]] = {}
         self._changes: ChangeDetector | None = None  # None: it must be set up
         self._suffix: str | None = None  # of its operations' tags; None before the first set-up
         self._capture = Capture()
@@ -96,6 +101,7 @@ class Root:
         for unit in self.units():
             unit.forget_copies(stale)
         self._is_evaluating = not trains
+        self._provide_slots(trains)
         for pool in self.pools.values() if all_ranks_are_here else ():
             pool.rewind()
         for unit, by_user in unsharded:
@@ -162,6 +168,30 @@ class Root:
         for gradient in self.gradients():
             gradient.complete()
 
+    def release_memory(self) -> None:
+        """Free all but the shards, the gradients that are set, and registered slots. Collective."""
+        top = self._top()
+        assert top is not None
+        if self._capture.is_captured:
+            raise RuntimeError(
+                "release_memory cannot free the memory of a model that a CUDA graph has captured, "
+                "since replays use it. Run the model without a graph."
+            )
+        if top.mesh.axes:
+            top.mesh.control.union(0, f"release_memory{self._suffix or ''}")
+        self._last_stream.hand_over()
+        self._finalizing.finish()
+        self._is_evaluating = False
+        for unit in self.units():
+            unit.reshard()
+            for weight in unit.weights:
+                weight.free_caches()
+            for gradient in unit.gradients():
+                gradient.drop_if_cleared()
+        for backend, pool in self.pools.items():
+            if not (backend.registered or pool.is_captured):
+                pool.empty()
+
     # Faults
 
     def reset(self, discard_gradients: bool) -> None:
@@ -209,11 +239,32 @@ class Root:
                 self.pools[backend] = resources.pool(backend)
         if self._suffix is None:
             self._suffix = resources.model_suffix(top.mesh.control)
+        self._spend_budget(index.units, top.settings.memory_budget)
         for unit in index.units:
             unit.prepare([self._context_for(unit, group) for group in unit.groups], on_gradient)
-        for backend, pool in self.pools.items():
-            pool.provide(plan_slots(index.units, backend))
+        agreement.share_hooks(self.groups(), _SET_UP)
+        self._planned = {}
         self._changes = ChangeDetector(index)
+
+    def _spend_budget(self, units: list[Unit], budget: int | None) -> None:
+        plan = plan_budget(units, budget) if budget else BudgetPlan(0)
+        self.budget = None if budget is None else plan
+        for index, unit in enumerate(units):
+            is_kept, within_node = index in plan.kept, index in plan.within_node
+            unit.settings.update(kept_by_budget=is_kept, within_node=within_node)
+        # A gather waits for the computation before it, so a second one ahead absorbs a late peer.
+        # Its memory is back before the activations peak, unless slots are permanent.
+        is_free = all(pool.is_transient for pool in self.pools.values())
+        self.lookahead = 1 + is_free + plan.extra_prefetch
+
+    def _provide_slots(self, trains: bool) -> None:
+        """A model that only evaluates gets no slots for gradients. Collective."""
+        for backend, pool in self.pools.items():
+            emptied, trained = self._planned.get(backend, (None, False))
+            if emptied != pool.times_emptied or trains > trained:
+                held = [weight.slot for unit in self.units() for weight in unit.weights]
+                pool.provide(plan_slots(self.units(), backend, trains), filter(None, held))
+                self._planned[backend] = (pool.times_emptied, trains)
 
     def _context_for(self, unit: Unit, group: Group) -> GroupContext:
         """Get a group's main weight ready, and choose what it communicates through. Collective."""

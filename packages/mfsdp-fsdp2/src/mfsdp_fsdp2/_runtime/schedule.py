@@ -65,18 +65,14 @@ class Prediction:
         self._expected, self._position = expected, 0
         self.actual: list[Unit] = []
 
-    @property
-    def next_unit(self) -> Unit | None:
-        return self._expected[self._position] if self._position < len(self._expected) else None
-
-    def advance(self, unit: Unit) -> Unit | None:
-        """Note that `unit` runs. Returns the unit that followed it last time."""
+    def advance(self, unit: Unit, count: int) -> list[Unit]:
+        """Note that `unit` runs. Returns up to `count` units that followed it last time."""
         self.actual.append(unit)
         try:
             self._position = self._expected.index(unit, self._position) + 1
         except ValueError:
-            return None
-        return self.next_unit
+            return []
+        return self._expected[self._position : self._position + count]
 
 
 class Schedule:

@@ -26,16 +26,14 @@ from mfsdp_comm import DBuffer, Transition
 from mfsdp_layout import GlobalLayout
 
 from .._device.mesh import DataParallel
-from .._device.slots import Slot
 from .._device.streams import InFlight, Issue
 from .._device.timing import traced
 from .parameter import ManagedParameter
-from .reducer import SlotReducer
+from .reducer import Reduction, SlotReducer
 from .references import take_exclusively
 from .routes import GroupContext
 from .settings import Settings
 from .sharded_gradient import ShardedGradient
-from .strategy import Axes
 
 # Each parameter costs a few calls in a direct sum, so a smaller one loses more than it saves.
 _SMALLEST_MEAN_BYTES = 256 << 10
@@ -76,13 +74,11 @@ class CpuReducer(SlotReducer):
         self._lanes = self._plan_lanes() if self._suits_direct_sum() else None
         self._is_direct = False  # the reduction in flight
 
-    def copy_in(
-        self, gradients: dict[int, torch.Tensor], slot: Slot, goal: Axes, earlier: DBuffer | None
-    ) -> Issue:
+    def copy_in(self, gradients: dict[int, torch.Tensor], reduction: Reduction) -> Issue:
         self._is_direct = self._can_sum_directly(gradients)
         if not self._is_direct:
-            return super().copy_in(gradients, slot, goal, earlier)
-        full = slot.views(self, self._view).full
+            return super().copy_in(gradients, reduction)
+        full = reduction.slot.views(self, self._view).full
         # The sum runs at a later wait. By then a custom backward may have reused its workspace.
         flat = take_exclusively(gradients)
         traced("copy in", self.tag, self._copy_peers_rows, flat, full)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from mfsdp_comm import DBuffer
 
+from .. import _compat as compat
 from .._device.custom_comm import through_input_fn
 from .._device.mesh import DataParallel
 from .._device.slots import Lease
 from .._device.streams import InFlight
 from .parameter import ManagedParameter
-from .reducer import Reducer
+from .reducer import Reducer, Reduction
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import SCATTERED
@@ -31,6 +33,7 @@ class GradientState(FastEnum):
 
 # Before Python 3.12, reading a member from its class is slow.
 _REDUCED, _UNREDUCED, _REDUCING, _SCATTERED = GradientState
+_SHARDED = operator.attrgetter("sharded")
 _NEXT = {
     _REDUCED: (_UNREDUCED,),
     _UNREDUCED: (_UNREDUCED, _REDUCING),
@@ -55,15 +58,21 @@ class Gradient:
         reducer: Reducer,
     ) -> None:
         self.parameters, self.sharded, self.nbytes = parameters, reducer.sharded, reducer.nbytes
-        self._mesh, self._settings, self._context, self._reducer = mesh, settings, context, reducer
+        self.shard_nbytes, self.tag = reducer.shard_nbytes, reducer.tag
+        self.mesh, self.waits, self._streams = mesh, context.waits, context.streams
+        self._settings, self._reducer = settings, reducer
         self._index = {each: index for index, each in enumerate(parameters)}
         self.state = _REDUCED
         self.is_lost = False  # interrupted outside a backward, and waiting for `discard`
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
+        self.has_news = False  # whether one has come since the last `mark_unreduced`
+        self.is_awaited = False  # by a post-accumulate hook, on any rank
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
+        self._addends = 0  # the most that any rank may have summed since the last reduction
         self._scattered: DBuffer | None = None
-        self._lease = Lease(context.pool)
+        self._lease, self._shard_lease = Lease(context.pool), Lease(context.pool)
         self._reduction: InFlight | None = None
+        self._second_stage: InFlight | None = None
         self._stops_at_scatter = False  # of the reduction in flight
 
     @property
@@ -89,9 +98,33 @@ class Gradient:
             return strategy.all_reduces_gradients
         return self.state is _UNREDUCED and strategy.syncs_gradients
 
+    @property
+    def has_second_stage(self) -> bool:
+        return self._second_stage is not None
+
+    @property
+    def has_hooks(self) -> bool:
+        """On this rank."""
+        return compat.has_post_accumulate_hooks(map(_SHARDED, self.parameters))
+
+    @property
+    def has_all(self) -> bool:
+        """Whether this rank has sent a gradient for every parameter, in this backward."""
+        return self.used == (1 << len(self.parameters)) - 1 and not self._unreduced
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        self.is_awaited = is_awaited
+
     def free_if_cleared(self) -> None:
-        if self._lease.slot is None:  # a reduction in flight may be writing to it
+        # A reduction in flight may be writing to it.
+        if self._lease.slot is None and self._shard_lease.slot is None:
             self.sharded.free_if_cleared()
+
+    def drop_if_cleared(self) -> None:
+        """Call between steps. What the user has not cleared stays as it is."""
+        if all(each.sharded.grad is None for each in self.parameters):
+            self.begin_backward()
+            self.sharded.drop_if_cleared()
 
     def begin_backward(self) -> None:
         """Forget what belongs to gradients that the user has cleared."""
@@ -115,45 +148,69 @@ class Gradient:
             if gradient.requires_grad or gradient.is_sparse or parameter.model_parallel:
                 gradient = parameter.piece_gradient(gradient.detach())
             self.used |= 1 << index
+            self.has_news = True
             if (earlier := self._unreduced.get(index)) is not None:
                 dtype = torch.promote_types(earlier.dtype, self._reducer.dtype)
                 gradient = earlier.to(dtype).add_(gradient)
             self._unreduced[index] = gradient
 
-    def mark_unreduced(self) -> None:
-        """Call on every rank when any of them may have accumulated a gradient."""
+    def mark_unreduced(self, is_news: bool = True) -> None:
+        """Call on every rank when any of them may hold a gradient; `is_news` if a further one."""
         self.finish_reduction()
         self._move(_UNREDUCED)
+        self._addends += is_news
+        self.has_news = False
 
     def start_reduction(self, completely: bool = False) -> None:
         """Start the move that the strategy asks for, or else the whole way. Collective."""
         strategy = self._settings.strategy
         goal = strategy.gradients_after_backward
-        if completely or len(self._mesh.axes) == 1:
+        if completely or len(self.mesh.axes) == 1:
             goal = strategy.optimizer
         self._stops_at_scatter = goal == SCATTERED
         self._apply_input_fn()
         slot = self._lease.acquire(self.nbytes)
-        issue = self._reducer.copy_in(self._unreduced, slot, goal, self._scattered)
+        shard_slot = None
+        if self.shard_nbytes and not self._stops_at_scatter:
+            shard_slot = self._shard_lease.acquire(self.shard_nbytes)
+        reduction = Reduction(slot, goal, self._scattered, self._addends > 1, shard_slot)
+        issue = self._reducer.copy_in(self._unreduced, reduction)
         self._move(_REDUCING)
-        context = self._context
-        self._reduction = InFlight(context.streams, "reduce", self._reducer.tag, context.waits)
+        self._addends = 0
+        streams, waits, tag = self._streams, self.waits, self.tag
+        self._reduction = InFlight(streams, "reduce", tag, waits)
         slot.busy_with(self._reduction)
+        if shard_slot is not None:
+            self._second_stage = InFlight(streams, "second stage", tag, waits)
+            shard_slot.busy_with(self._second_stage)
         self._reduction.launch(issue)
+        if shard_slot is not None and self._second_stage is not None:
+            issue = self._reducer.second_stage(shard_slot, goal)
+            self._second_stage.launch_after(self._reduction, issue)
+
+    def finish_first_stage(self) -> None:
+        """Give the large slot back, while the second stage goes on."""
+        if self._second_stage is not None and self._reduction is not None:
+            _wait(self._lease, self._reduction)
+            self._reduction = self._scattered = None
+            self._lease.release()
 
     def finish_reduction(self) -> None:
         if self.state is not _REDUCING:
             return
-        assert self._reduction is not None and self._lease.slot is not None
-        self._lease.slot.use_on_current_stream()
-        self._reduction.wait_readable()
+        lease, last = self._lease, self._reduction
+        if self._second_stage is not None:
+            self.finish_first_stage()
+            lease, last = self._shard_lease, self._second_stage
+        assert last is not None
+        _wait(lease, last)
         self._scattered = None  # only now: the reduce stream was reading it
         if self._stops_at_scatter:
-            self._scattered = self._reduction.result.clone()
+            self._scattered = last.result.clone()
         else:
-            self._reducer.store(self._reduction)
-        self._reduction = None
-        self._lease.release()
+            self._reducer.store(last)
+        self._reduction = self._second_stage = None
+        self._release_slots()
         self._move(_SCATTERED if self._stops_at_scatter else _REDUCED)
 
     def reduce_if_due(self) -> None:
@@ -167,6 +224,12 @@ class Gradient:
         if self.is_incomplete:
             self.start_reduction(completely=True)
             self.finish_reduction()
+
+    def publish_early(self) -> None:
+        """Set `.grad` and run its hooks within a backward. Memory that they clear is freed."""
+        used, self.used = self.used, 0
+        self.sharded.publish(used, None)
+        self.sharded.reopen()
 
     def end_backward(self, used: int, complete: Callable[[], None]) -> None:
         """Set `.grad` on the parameters in `used`. If incomplete, a read calls `complete`."""
@@ -187,15 +250,14 @@ class Gradient:
 
     def discard(self) -> None:
         """From any state, drop everything that has not reached the sharded gradient."""
-        slot, reduction = self._lease.slot, self._reduction
         try:
-            if slot is not None and reduction is not None:
-                slot.use_on_current_stream()
-                reduction.wait_readable()
+            _wait(self._lease, self._reduction)
+            _wait(self._shard_lease, self._second_stage)
         finally:
-            self._reduction = None
-            self._lease.release()
+            self._reduction = self._second_stage = None
+            self._addends, self.has_news = 0, False
             self._forget_incomplete()
+            self._release_slots()
         self.sharded.reopen()
         self.is_lost = False
 
@@ -219,10 +281,15 @@ class Gradient:
         if self.sharded.is_deferred:
             self.begin_backward()
         self.reduce_completely()
+        self.sharded.wait_for_download()
+
+    def _release_slots(self) -> None:
+        self._lease.release()
+        self._shard_lease.release()
 
     def _move(self, state: GradientState) -> None:
         if state not in _NEXT[self.state]:
-            refuse_move(self._reducer.tag, self.state, state)
+            refuse_move(self.tag, self.state, state)
         self.state = state
 
     def _forget_incomplete(self) -> None:
@@ -234,6 +301,12 @@ class Gradient:
         indices = sorted(self._unreduced)
         gradients = [self._unreduced[index] for index in indices]
         dims = [self.parameters[index].dim for index in indices]
-        ranks = self._mesh.count(self._mesh.shard_dims)
+        ranks = self.mesh.count(self.mesh.shard_dims)
         gradients = through_input_fn(input_fn, gradients, dims, ranks, self._reducer.dtype)
         self._unreduced = dict(zip(indices, gradients, strict=True))
+
+
+def _wait(lease: Lease, stage: InFlight | None) -> None:
+    if lease.slot is not None and stage is not None:
+        lease.slot.use_on_current_stream()
+        stage.wait_readable()

@@ -21,6 +21,7 @@ from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
 from .unsharded_weight import UnshardedWeight
+from .weight_format import PlainFormat, QuantizedFormat, WeightFormat
 
 # Below this share of a group, trainable parameters get a layout of their own. Its shards are
 # uneven, which vendor kernels cannot accelerate, so a few frozen norms are not worth it.
@@ -52,12 +53,20 @@ class Group:
         is_kept = self.settings.strategy.weights_after_forward == WHOLE
         return is_kept or self._context.routes.post_forward is not None
 
+    def weight_format(self) -> WeightFormat:
+        """A new one, with nothing cached."""
+        first = self.parameters[0]
+        dtype = self.settings.compute_dtype(first.key, first.sharded.dtype)
+        contents = (self.layout, self.parameters, self.main, dtype)
+        quantize = self.settings.quantize if self.is_quantized else None
+        return QuantizedFormat(*contents, quantize) if quantize else PlainFormat(*contents)
+
     def prepare(self, context: GroupContext, on_gradient: Callable[[torch.Tensor], None]) -> None:
         """Call while the group is sharded, and its gradient complete."""
         self.gradient, self._trainable, self._context = None, [], context
         self.unsharded = UnshardedWeight(
             self.parameters,
-            self.layout,
+            self.weight_format(),
             self.main,
             self.mesh,
             self.settings,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -16,31 +17,45 @@ from .._device.mesh import DataParallel
 from .._device.slots import Slot
 from .._device.streams import InFlight, Issue
 from .._device.timing import traced
+from .narrow import NarrowBuffers, NarrowScatter
 from .parameter import ManagedParameter
+from .parts import largest_part
 from .routes import GroupContext
 from .settings import Settings
 from .sharded_gradient import ShardedGradient
 from .strategy import SCATTERED, UNREDUCED, Axes
 
 
+class Reduction(NamedTuple):
+    """What one reduction is to do."""
+
+    slot: Slot
+    goal: Axes
+    earlier: DBuffer | None  # a reduce-scattered sum to add in
+    is_accumulated: bool  # whether any rank may hold a sum of several gradients
+    shard_slot: Slot | None  # where a second stage takes over, after the reduce-scatter
+
+
 class Reducer(Protocol):
-    """Chosen for each group at set-up. It runs one reduction at a time."""
+    """Chosen for each group at set-up. It runs one reduction at a time.
+
+    On a device, the slow work on a shard is a second stage, with a slot and a stream of its own:
+    the sum over replicas, and the copy to the host. The next unit's reduce-scatter overlaps it.
+    """
 
     tag: str
     dtype: torch.dtype
     nbytes: int  # of the slot
+    shard_nbytes: int  # of the second stage's slot; 0 if there is none
 
     @property
     def sharded(self) -> ShardedGradient:
         """Where the result goes."""
 
-    def copy_in(
-        self, gradients: dict[int, torch.Tensor], slot: Slot, goal: Axes, earlier: DBuffer | None
-    ) -> Issue:
-        """Empty `gradients`, which are by parameter index, into `slot`.
+    def copy_in(self, gradients: dict[int, torch.Tensor], reduction: Reduction) -> Issue:
+        """Empty `gradients`, by parameter index, into the slot. Returns the first stage."""
 
-        Returns what starts the move to `goal`. `earlier` is a reduce-scattered sum to add in.
-        """
+    def second_stage(self, shard_slot: Slot, goal: Axes) -> Issue: ...
 
     def store(self, reduction: InFlight) -> None:
         """Add a complete reduction, once it is readable, to the sharded gradient."""
@@ -71,23 +86,71 @@ class SlotReducer:
         self.dtype = settings.reduce_dtype(parameters[0].key, parameters[0].sharded.dtype)
         numel = DBuffer.numel(layout, self._axes, mesh.states(UNREDUCED))
         self.nbytes = numel * self.dtype.itemsize
+        self._narrow = self._plan_narrow()
+        if self._narrow is not None:
+            self.nbytes = max(self.nbytes, self._narrow.nbytes)
+        self._offloads = settings.offload and mesh.has_streams
+        shards = mesh.count(mesh.shard_dims)
+        has_replicas = mesh.has_streams and len(mesh.axes) == 2 and shards > 1
+        numel = max(largest_part(layout, shards), 1) if has_replicas or self._offloads else 0
+        self.shard_nbytes = numel * self.dtype.itemsize
         self.sharded = ShardedGradient(parameters, layout, mesh, settings)
 
-    def copy_in(
-        self, gradients: dict[int, torch.Tensor], slot: Slot, goal: Axes, earlier: DBuffer | None
-    ) -> Issue:
-        views = slot.views(self, self._view)
+    def copy_in(self, gradients: dict[int, torch.Tensor], reduction: Reduction) -> Issue:
+        narrow, buffers = self._narrow, None
+        # Sums, and what a user's function returns, are in the reduce dtype already.
+        if narrow is None or reduction.is_accumulated or self._settings.reduce_input_fn:
+            views = reduction.slot.views(self, self._view)
+        else:
+            views, buffers = reduction.slot.views(narrow, self._view_narrow)
+            self._warn_if_wider(gradients, narrow.dtype)
         traced("copy in", self.tag, self._fill, gradients, views)
-        return partial(self._reduce, views.full, goal, earlier)
+        return partial(self._reduce, views.full, buffers, reduction)
+
+    def second_stage(self, shard_slot: Slot, goal: Axes) -> Issue:
+        return partial(self._reduce_shard, self._shard_in(shard_slot), goal)
 
     def store(self, reduction: InFlight) -> None:
-        traced("store", self.tag, self._store, reduction)
+        if not self._offloads:  # or the second stage has
+            traced("store", self.tag, self._store, reduction)
+
+    def _plan_narrow(self) -> NarrowScatter | None:
+        first = self._parameters[0]
+        born = self._settings.compute_dtype(first.key, first.sharded.dtype)
+        pays = self.dtype is torch.float32 and born.itemsize == 2
+        if pays and NarrowScatter.suits(self._layout, self._mesh, self._axes[0]):
+            return NarrowScatter(self._layout, self._mesh, self._axes, born)
+        return None
+
+    def _warn_if_wider(self, gradients: dict[int, torch.Tensor], dtype: torch.dtype) -> None:
+        """Only a `grad_dtype` set on an unsharded parameter does that, and peers cannot know."""
+        if any(each.dtype is not dtype for each in gradients.values()):
+            warnings.warn(
+                f"Some {self.tag} are not {dtype}, like their weights, and are rounded to that "
+                "before they are summed. Set MFSDP_ALL_TO_ALL=off to send them in float32.",
+                stacklevel=2,
+            )
 
     def _view(self, memory: torch.Tensor) -> _Views:
         flat = memory[: self.nbytes].view(self.dtype)
-        full = DBuffer(self._layout, self._axes, self._mesh.states(UNREDUCED), flat)
+        return self._pieces(DBuffer(self._layout, self._axes, self._mesh.states(UNREDUCED), flat))
+
+    def _view_narrow(self, memory: torch.Tensor) -> tuple[_Views, NarrowBuffers]:
+        assert self._narrow is not None
+        buffers = self._narrow.buffers(memory)
+        return self._pieces(buffers.sent), buffers
+
+    def _pieces(self, full: DBuffer) -> _Views:
         pieces = [each.whole_piece(full) for each in self._parameters]
         return _Views(full, pieces, _gaps(full.lanes, pieces))
+
+    def _shard_in(self, slot: Slot) -> DBuffer:
+        # Another holder than for `_view`, since one slot may serve both stages in turn.
+        return slot.views(self.sharded, self._view_shard)
+
+    def _view_shard(self, memory: torch.Tensor) -> DBuffer:
+        flat = memory[: self.shard_nbytes].view(self.dtype)
+        return DBuffer(self._layout, self._axes, self._mesh.states(SCATTERED), flat)
 
     def _fill(self, gradients: dict[int, torch.Tensor], views: _Views) -> None:
         """A parameter without a gradient on this rank adds zeros."""
@@ -106,16 +169,33 @@ class SlotReducer:
                 lane.div_(factor)
 
     def _reduce(
-        self, buffer: DBuffer, goal: Axes, earlier: DBuffer | None, issued: list[Transition[Any]]
+        self,
+        buffer: DBuffer,
+        narrow: NarrowBuffers | None,
+        reduction: Reduction,
+        issued: list[Transition[Any]],
     ) -> None:
-        if earlier is not None:
+        _, goal, earlier, _, shard_slot = reduction
+        if narrow is not None and self._narrow is not None:
+            buffer = self._narrow.run(narrow, self.tag, issued)
+        elif earlier is not None or shard_slot is not None:
             issued.append(buffer.redistribute(self._mesh.states(SCATTERED), tag=self.tag))
             buffer = issued[-1].wait()
+        if earlier is not None:
             for lane, addend in zip(buffer.lanes, earlier.lanes, strict=True):
                 lane.add_(addend)
-        issued.append(buffer.redistribute(self._mesh.states(goal), tag=self.tag))
+        if shard_slot is None:
+            issued.append(buffer.redistribute(self._mesh.states(goal), tag=self.tag))
+        else:
+            self._shard_in(shard_slot).copy_(buffer)
 
-    def _store(self, reduction: InFlight) -> None:
+    def _reduce_shard(self, shard: DBuffer, goal: Axes, issued: list[Transition[Any]]) -> None:
+        issued.append(shard.redistribute(self._mesh.states(goal), tag=self.tag))
+        if self._offloads:
+            issued[-1].wait()
+            traced("store", self.tag, self._store, issued[-1])
+
+    def _store(self, reduction: InFlight | Transition[DBuffer]) -> None:
         scale = self._scale()
         if (hook := self._settings.reduce_hook) is not None:
             reduction.wait()

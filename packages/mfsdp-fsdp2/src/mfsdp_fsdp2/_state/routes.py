@@ -38,7 +38,8 @@ def routes_for(mesh: DataParallel, settings: Settings) -> Routes:
     main, *others = mesh.axes
     reducing = mesh.second_backend() if settings.separate_reductions else main
     post_forward = main if mesh.depth == 2 else None
-    if (size := settings.post_forward_size) is not None and size < main.world_size:
+    size = (settings.within_node and settings.node_ranks(mesh)) or settings.post_forward_size
+    if size is not None and size < main.world_size:
         post_forward = mesh.subgroup(size)
     reduce = [_customized(reducing, settings.custom_reduce), *others]
     if settings.custom_all_reduce is not None and mesh.depth < len(reduce):

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from .. import _compat as compat
+from .._device.mesh import DataParallel
 from .quantize import Quantize
 from .strategy import Strategy
 
@@ -25,6 +26,10 @@ class Settings:
     quantize: Quantize | None
     max_lanes: int
     owner_cost: Callable[[str, tuple[int, ...]], float] | None
+    memory_budget: int | None = None
+    # What the root's memory_budget has bought for this unit.
+    kept_by_budget: bool = False
+    within_node: bool = False
     gather_in_backward: bool = True
     divide_factor: float | None = None
     max_reductions: int = 1
@@ -50,6 +55,13 @@ class Settings:
             raise ValueError(
                 f"reshard_after_forward={size} does not divide a shard axis of {shards} ranks."
             )
+
+    def node_ranks(self, mesh: DataParallel) -> int | None:
+        """How many ranks would share the weights after forward `within_node`; None if none can."""
+        if mesh.depth != 1 or self.post_forward_size is not None or self.custom_gather is not None:
+            return None
+        ranks = mesh.backend.ranks_per_node
+        return ranks if 1 < ranks < mesh.backend.world_size else None
 
     def home(self, device: torch.device) -> torch.device:
         """Where the main weights and the sharded gradients live."""

@@ -12,6 +12,7 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
+from .._device.ordering import current_stream
 from .._tensor import ShardedDTensor
 from .main_weight import Shard
 from .parameter import ManagedParameter
@@ -59,6 +60,7 @@ class ShardedGradient:
         self._dtype = parameters[0].sharded.dtype
         self._buffer: _Buffer | None = None
         self._is_freed = False
+        self._download: torch.Stream | None = None  # whose copies to the buffer may be in flight
         self.is_uninitialized = True  # whatever the buffer holds counts as zeros
         self.is_deferred = False  # reading a `.grad` first runs the reduction that it waits for
 
@@ -79,8 +81,20 @@ class ShardedGradient:
             storage.resize_(0)
         return self._is_freed
 
+    def drop_if_cleared(self) -> None:
+        """Like `free_if_cleared`, but pinned memory and a buffer that someone keeps go too."""
+        if not self.is_deferred and len(self.reopen()) == len(self._parameters):
+            self._buffer, self._is_freed = None, False
+
+    def wait_for_download(self) -> None:
+        """Under offload, block until the host may touch the buffer."""
+        if self._download is not None:
+            self._download.synchronize()
+            self._download = None
+
     def reopen(self) -> Sequence[int]:
         """Get ready for more gradients. Returns the indices of those that the user cleared."""
+        self.wait_for_download()
         everything = range(len(self._parameters))
         if self._buffer is None or self.free_if_cleared():
             return everything
@@ -102,19 +116,24 @@ class ShardedGradient:
         else:
             rows = [each.local_rows(reduced) for each in self._parameters]
             pairs = zip(shard.locals, rows, strict=True)
+        offloads = self._settings.offload and self._mesh.has_streams
+        if offloads:
+            self._download = current_stream(self._mesh.device)
         for target, source in pairs:
-            if self._settings.offload:
-                source = source.to(target.device)
+            if not offloads:
+                self._add(target, source, scale)
+                continue
+            # The device does the arithmetic, so the host neither waits nor passes over its memory.
+            staged = torch.empty_like(target, device=source.device)
             if not self.is_uninitialized:
-                target.add_(source, alpha=scale)
-            elif source.dtype == target.dtype:
-                torch.mul(source, scale, out=target)
-            else:
-                target.copy_(source).mul_(scale)  # scaled in the main weight's precision
+                staged.copy_(target, non_blocking=True)
+            self._add(staged, source, scale)
+            target.copy_(staged, non_blocking=True)
         self.is_uninitialized = False
 
     def publish(self, used: int, complete: Callable[[], None] | None) -> None:
         """Set `.grad` on the parameters in `used`; with `complete`, a read must call it first."""
+        self.wait_for_download()
         if not used and (self._buffer is None or self._is_freed):
             return
         buffer = self._allocated()
@@ -143,6 +162,14 @@ class ShardedGradient:
                 tensor._defer(_refuse_interrupted)
         self._buffer, self._is_freed = None, False
         self.is_uninitialized, self.is_deferred = True, False
+
+    def _add(self, target: torch.Tensor, source: torch.Tensor, scale: float) -> None:
+        if not self.is_uninitialized:
+            target.add_(source, alpha=scale)
+        elif source.dtype == target.dtype:
+            torch.mul(source, scale, out=target)
+        else:
+            target.copy_(source).mul_(scale)  # scaled in the main weight's precision
 
     def _allocated(self) -> _Buffer:
         if self._buffer is None:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from mfsdp_comm import DBuffer, QuantizedDBuffer, Transition
-from mfsdp_layout import GlobalLayout
 
 from .._device.mesh import DataParallel
 from .._device.ordering import is_capturing, wait_stream
-from .._device.slots import Lease, SlotPool
+from .._device.slots import Lease, Slot, SlotPool
 from .._device.streams import InFlight
 from .binding import Binding
 from .main_weight import MainWeight, Stamp
@@ -21,7 +20,7 @@ from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
 from .unsharded_parameters import UnshardedParameters
-from .weight_format import PlainFormat, QuantizedFormat, WeightFormat
+from .weight_format import WeightFormat
 
 
 class _Views(NamedTuple):
@@ -39,7 +38,7 @@ class UnshardedWeight:
     def __init__(
         self,
         parameters: Sequence[ManagedParameter],
-        layout: GlobalLayout,
+        weight_format: WeightFormat,
         main: MainWeight,
         mesh: DataParallel,
         settings: Settings,
@@ -52,11 +51,7 @@ class UnshardedWeight:
         self._settings, self._is_quantized = settings, is_quantized
         self._context, self._on_gradient = context, on_gradient
         dtype = settings.compute_dtype(parameters[0].key, parameters[0].sharded.dtype)
-        contents = (layout, parameters, main, dtype)
-        quantize = settings.quantize if is_quantized else None
-        self._format: WeightFormat = (
-            QuantizedFormat(*contents, quantize) if quantize else PlainFormat(*contents)
-        )
+        self._format = weight_format
         self.nbytes = self._format.nbytes
         self._whole_states = mesh.states(WHOLE)
         own_pool = previous._own_pool if previous else None
@@ -82,8 +77,16 @@ class UnshardedWeight:
         return self._lease.slot is not None
 
     @property
+    def slot(self) -> Slot | None:
+        return self._lease.slot
+
+    @property
+    def has_own_slot(self) -> bool:
+        return self._own_pool is not None
+
+    @property
     def has_room(self) -> bool:
-        return self._lease.pool.has_room(self.nbytes)
+        return self._own_pool is not None or self._lease.pool.has_room(self.nbytes)
 
     @property
     def holds_copy(self) -> bool:
@@ -109,6 +112,15 @@ class UnshardedWeight:
         if self._lease.slot is None:
             self._version = object()
 
+    def free_caches(self) -> None:
+        """Call while it has no slot."""
+        self.forget_copies(stale=True)
+        self._post_forward_shard = None
+        self._format.free_cache()
+        is_fixed = self._settings.keep_storage or self._mesh.backend.registered
+        if self._own_pool is not None and not is_fixed:
+            self._own_pool.empty()
+
     def start_gather(self, during: str | None) -> None:
         slot = self._lease.acquire(self.nbytes, self._version)
         views = self._views = slot.views(self, self._view)
@@ -123,6 +135,7 @@ class UnshardedWeight:
                 functools.partial(self._all_gather, views, tag),
                 functools.partial(self._copy_in, views),
                 self._settings.gather_in_current_stream,
+                from_host=self._settings.offload and not self._post_forward_is_current,
             )
 
     def finish_gather(self) -> None:
@@ -201,7 +214,9 @@ class UnshardedWeight:
 
     def _plan_own_pool(self, pool: SlotPool | None) -> SlotPool | None:
         """With `keep_unsharded_storage`, a pool of one slot, whose address then never changes."""
-        keeps = self._settings.keep_storage
+        # In a shared pool, a unit that the budget keeps could take a larger slot than it paid for.
+        is_bought = self._settings.kept_by_budget and not self._context.pool.is_transient
+        keeps = self._settings.keep_storage or is_bought
         if pool is not None and not (keeps and pool.has_room(self.nbytes)):
             pool.drain()
             pool = None

@@ -19,6 +19,7 @@ class WeightFormat(Protocol):
     """How a group's weights lie in a slot. Its buffers are `DBuffer`s or `QuantizedDBuffer`s."""
 
     nbytes: int  # of the slot
+    sent_nbytes: int  # the part of it that the gather fills
     cached_nbytes: int  # kept between gathers, outside the slot
     accepts_edits: bool  # whether an edit of an unsharded weight can go back to the main weight
 
@@ -33,6 +34,8 @@ class WeightFormat(Protocol):
 
     def tensors(self, memory: torch.Tensor) -> list[torch.Tensor]:
         """Each parameter's piece, as a contiguous view of `memory`."""
+
+    def free_cache(self) -> None: ...
 
 
 class PlainFormat:
@@ -54,7 +57,8 @@ class PlainFormat:
     ) -> None:
         self._layout, self._parameters, self._main = layout, parameters, main
         self._dtype = dtype
-        self.nbytes = aligned(self._sent_nbytes())
+        self.sent_nbytes = self._sent_nbytes()
+        self.nbytes = aligned(self.sent_nbytes)
         self._copies: dict[ManagedParameter, slice] = {}
         for each in filter(self._needs_copy, parameters):
             stop = self.nbytes + each.piece_shape.numel() * dtype.itemsize
@@ -77,6 +81,9 @@ class PlainFormat:
             self._copy(each, memory) if each in self._copies else self._arrived(each, buffer)
             for each in self._parameters
         ]
+
+    def free_cache(self) -> None:
+        pass
 
     def _sent_nbytes(self) -> int:
         return DBuffer.numel(self._layout, (), ()) * self._dtype.itemsize
@@ -122,6 +129,9 @@ class QuantizedFormat(PlainFormat):
                 self._cached.quantize_(each.key, each.local)
             self._cached_stamp = stamp
         shard.copy_(self._cached)
+
+    def free_cache(self) -> None:
+        self._cached, self._cached_stamp, self.cached_nbytes = None, None, 0
 
     def _sent_nbytes(self) -> int:
         return QuantizedDBuffer.storage_nbytes(self._format, self._layout, (), ())
