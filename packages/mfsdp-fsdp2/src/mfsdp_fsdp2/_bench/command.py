@@ -1,6 +1,7 @@
 """The options and output of `mfsdp-fsdp2 bench`."""
 
 import json
+import math
 from dataclasses import asdict, replace
 
 import click
@@ -11,6 +12,7 @@ from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR
 from .rank import Job
 from .report import Comparison, compare, format_table, headline, setting
 from .team import RankError, require_room
+from .two_hosts import Link, measure_on_two_hosts
 from .workloads import SMALL_WORKLOADS, WORKLOADS, Workload
 
 CURE = "Use more devices, imitate them with --fake-ranks 8, or lower --layers or --tokens."
@@ -46,6 +48,15 @@ CURE = "Use more devices, imitate them with --fake-ranks 8, or lower --layers or
     help="Run as the first of this many ranks, on one device and with no communication.",
 )
 @click.option(
+    "--two-hosts",
+    "link_share",
+    metavar="SHARE",
+    type=click.FloatRange(0, 100),
+    help="Put two CPU ranks in network namespaces, on the torch backend. Their link is so slow "
+    "that a step's gathers and reductions take this share of the floor's step, such as 0.7; "
+    "0 leaves it unlimited.",
+)
+@click.option(
     "--steps",
     type=click.IntRange(min=FEWEST_STEPS),
     help=f"Steps to time, instead of as many as fit in {SECONDS_PER_WORKLOAD} s per workload, "
@@ -62,6 +73,7 @@ def bench(
     device_type: str,
     ranks: int | None,
     fake_ranks: int | None,
+    link_share: float | None,
     steps: int | None,
     layers: int | None,
     tokens: int | None,
@@ -74,6 +86,8 @@ def bench(
     Speed-up is over stock FSDP2. Exits with status 1 if losses disagree or a rank fails.
     """
     cluster = Cluster(device_type, ranks, fake_ranks)
+    if link_share is not None:
+        check_two_hosts(link_share, cluster, backends)
     plans = {}
     for usual in [WORKLOADS[name] for name in workload_names] or SMALL_WORKLOADS:
         workload = replace(
@@ -84,22 +98,41 @@ def bench(
     if not as_json:
         cluster.echo(headline(cluster))
     comparisons = []
+    links: dict[str, Link] = {}
     for workload, jobs in plans.items():
         try:
-            measurements = measure(jobs, cluster, steps)
+            if link_share is None:
+                measurements = measure(jobs, cluster, steps)
+            else:
+                links[workload.name], measurements = measure_on_two_hosts(jobs, link_share, steps)
         except RankError as error:
             trace = f"\n{error.trace}" if with_trace else ""
             raise click.ClickException(f"{error}{trace}") from error
         comparisons.append(compare(workload, measurements, cluster.is_fake))
         if not as_json:
             cluster.echo(f"\n{format_table(comparisons[-1])}")
+            if links:
+                cluster.echo(str(links[workload.name]))
     if as_json:
         workloads = [asdict(comparison) for comparison in comparisons]
+        for entry, link in zip(workloads, links.values(), strict=False):
+            entry["link"] = asdict(link)
         cluster.echo(
             json.dumps(setting(cluster) | {"fake": cluster.is_fake, "workloads": workloads})
         )
     if cluster.is_first:  # If another failed first, torchrun would end this one before it printed.
         conclude(comparisons, cluster)
+
+
+def check_two_hosts(share: float, cluster: Cluster, backends: tuple[str, ...]) -> None:
+    if math.isnan(share):
+        raise click.UsageError("--two-hosts takes a share of the floor's step, such as 0.7.")
+    is_plain = cluster.job is None and not cluster.is_fake and not backends
+    if not is_plain or (cluster.device_type, cluster.size) != ("cpu", 2):
+        raise click.UsageError(
+            "--two-hosts starts two CPU ranks on the torch backend. Use no torchrun, and leave "
+            "out --device, --ranks, --fake-ranks and --backend."
+        )
 
 
 def plan_jobs(workload: Workload, names: tuple[str, ...], backends: tuple[str, ...]) -> list[Job]:

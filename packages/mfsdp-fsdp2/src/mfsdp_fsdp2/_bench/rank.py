@@ -12,6 +12,7 @@ from mfsdp_comm.bench_support import LOOPBACK, TIME_LIMIT_SECONDS, meters
 from mfsdp_comm.bench_support import Job as Place
 
 from .. import _compat as compat
+from . import cable
 from .engines import Engine, Trainer
 from .workloads import Workload
 
@@ -23,6 +24,7 @@ class Job:
     engine: Engine
     workload: Workload
     backend: str | None
+    is_on_cable: bool = False  # Whether each rank has one of `cable`'s hosts.
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ class Rank:
     def start(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
         place = self.place
-        if place.store_file is not None:  # Every rank is on this host.
+        if self.job.is_on_cable:
+            cable.move_to(place.rank)
+            os.environ["GLOO_SOCKET_IFNAME"] = cable.INTERFACE
+        elif place.store_file is not None:  # Every rank is on this host.
             os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         torch.set_num_threads(1)
         if self._has_fake_peers:

@@ -37,13 +37,21 @@ class Workload:
         tokens = torch.multinomial(frequencies[None], length + 1, True, generator=generator)
         return tokens.to(self.device)
 
+    @property
+    def root_numel(self) -> int:
+        """Of the embedding and the head. This and the next leave out the norms."""
+        return 2 * self.vocabulary * self.hidden
+
+    @property
+    def blocks_numel(self) -> int:
+        attention = 2 * self.hidden * (self.hidden + self.hidden // self.queries_per_key)
+        return self.layers * (attention + 3 * self.hidden * self.ffn)
+
     def estimate_bytes(self, shards: int, optimizer_states: int = 2) -> float:
         """A rank's memory, on the low side: it leaves out the engine's buffers."""
         itemsize = 2 if self.bf16 else 4
-        attention = 2 * self.hidden * (self.hidden + self.hidden // self.queries_per_key)
-        root = 2 * self.vocabulary * self.hidden
-        parameters = root + self.layers * (attention + 3 * self.hidden * self.ffn)
-        state = 4 * (2 + optimizer_states) * parameters / shards
+        root = self.root_numel
+        state = 4 * (2 + optimizer_states) * (root + self.blocks_numel) / shards
         saved_per_token = self.layers * (6 * self.hidden + 4 * self.ffn) * itemsize
         logits_per_token = 2 * 4 * self.vocabulary  # In fp32, with their gradient.
         return state + root * itemsize + self.tokens * (saved_per_token + logits_per_token)
