@@ -22,24 +22,30 @@ _MIN_SAVING_FRACTION = 100
 _MAX_SUBSETS = 32
 _BASE_BUDGET = 12_000
 _BUDGET_PER_TENSOR = 8
+_MOST_LANES = 6  # to get under a limit
 
 
 def plan_even_lanes(
-    items: Sequence[Item], world_size: int, max_lanes: int
+    items: Sequence[Item], world_size: int, max_lanes: int, limit: float = math.inf
 ) -> list[tuple[Lane, dict[int, int]]]:
-    """Return at most `max_lanes` lanes, each with the offsets of its items."""
+    """Return lanes, each with the offsets of its items.
+
+    There are more than `max_lanes` only if a rank would otherwise get over `limit` elements.
+    """
     items = sorted(items, key=lambda item: (-item.numel, -item.step))
     allowance = _BASE_BUDGET + _BUDGET_PER_TENSOR * len(items)
     single = smallest_lane(items, world_size, Budget(allowance))
     assert single is not None
     best = [single]
-    for count in range(2, min(max_lanes, len(items)) + 1):
+    for count in range(2, len(items) + 1):
         size = _size(best)
+        if count > (max_lanes if size <= limit else _MOST_LANES):
+            break
         price = max(ceil_div(MIN_SAVING, world_size), size // _MIN_SAVING_FRACTION)
         found = _best_lanes(items, world_size, count, Budget(allowance), size - price + 1)
         if found:
             best = found
-        elif count > len(best) + 1:
+        elif count > len(best) + 1 and size <= limit:
             break  # Two more lanes in a row have bought nothing.
     return [(Lane(world_size, shard * world_size), offsets) for shard, offsets in best]
 

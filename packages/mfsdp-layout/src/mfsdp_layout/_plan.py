@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from ._entry import Entry
 from ._even_lanes import MIN_SAVING, plan_even_lanes
-from ._integers import Shape, as_int, as_shape
+from ._integers import Shape, as_int, as_shape, ceil_div
 from ._lane import Lane
 from ._layout import GlobalLayout
 from ._owners import Cost, as_load, assign_owners, cost_of, plan_owner_lane
@@ -14,13 +14,15 @@ from ._packing import Item, make_item
 from ._placement import Placement, RowAtomic, TensorAtomic, as_placement, atom_numel
 
 _ROWS = RowAtomic()
+_USUAL_LANES = 2
+_STACK_EXCESS_PERCENT = 2
 
 
 def plan(
     shapes: Mapping[str, Sequence[int]],
     world_size: int,
     placement: Placement | Mapping[str, Placement] = _ROWS,
-    max_lanes: int = 2,
+    max_lanes: int | None = 2,
     *,
     cost: Cost | None = None,
     loads: Sequence[float] | None = None,
@@ -36,13 +38,16 @@ def plan(
         max_lanes: The most flat buffers to use. Each costs a collective, so another is taken
             only where it saves enough. `TensorAtomic` tensors share one uneven lane, which
             counts; the rest join them there if they are small or `max_lanes` is 1.
+            None allows two, and more where a group with stacked experts (tensors of three
+            dimensions) would come out over 2% larger than with each tensor padded by itself.
         cost: `cost(name, shape)` weighs a `TensorAtomic` tensor when owners are chosen.
             The default is its number of elements.
         loads: The cost that each rank already carries from earlier groups: the sum of their
             `GlobalLayout.owner_loads(cost)`.
     """
     world_size = as_int(world_size, "world_size", 1)
-    max_lanes = as_int(max_lanes, "max_lanes", 1)
+    if max_lanes is not None:
+        max_lanes = as_int(max_lanes, "max_lanes", 1)
     if not isinstance(shapes, Mapping):
         raise TypeError(f"shapes must map names to shapes, not be a {type(shapes).__name__}.")
     if cost is not None and not callable(cost):
@@ -92,7 +97,7 @@ def _arrange(
     shapes: tuple[Shape, ...],
     placements: tuple[Placement, ...],
     world_size: int,
-    max_lanes: int,
+    max_lanes: int | None,
     costs: tuple[float, ...],
     loads: tuple[float, ...] | None,
 ) -> tuple[tuple[Lane, ...], tuple[tuple[int, int], ...]]:
@@ -111,7 +116,10 @@ def _arrange(
         filled.append(plan_owner_lane(owned, cut if ride else (), world_size))
         cut = [] if ride else cut
     if cut:
-        filled = plan_even_lanes(cut, world_size, max_lanes - len(filled)) + filled
+        tensors = [(shapes[item.number], placements[item.number]) for item in cut]
+        limit = math.inf if max_lanes else _shard_limit(tensors, world_size)
+        count = (max_lanes or _USUAL_LANES) - len(filled)
+        filled = plan_even_lanes(cut, world_size, count, limit) + filled
     if shapes and not filled:
         filled.append((Lane(world_size, 0), {}))
 
@@ -120,3 +128,18 @@ def _arrange(
         for number, offset in offsets.items():
             spots[number] = (index, offset)
     return tuple(lane for lane, _ in filled), tuple(spots)
+
+
+def _shard_limit(tensors: Sequence[tuple[Shape, Placement]], world_size: int) -> float:
+    """The shard size above which a group gets more than the usual lanes.
+
+    In a stack of experts a row is a whole expert. With about one for each rank, two stacks of
+    different widths fill a lane each, and the other tensors need a third.
+    """
+    if not any(len(shape) == 3 for shape, _ in tensors):
+        return math.inf
+    padded_apart = 0  # as FSDP2 does it
+    for shape, placement in tensors:
+        atom = atom_numel(shape, placement)
+        padded_apart += ceil_div(math.prod(shape), atom * world_size) * atom
+    return padded_apart * (100 + _STACK_EXCESS_PERCENT) // 100
