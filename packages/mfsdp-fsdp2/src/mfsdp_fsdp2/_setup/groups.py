@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -13,10 +12,9 @@ from .. import _compat as compat
 from .._state.group import Group
 from .._state.parameter import ManagedParameter, ModelParallel, as_parameter, mark_replaced
 from .._state.settings import Settings
-from .._tensor import Cut, ShardedDTensor, Sharding, stock_cut
+from .._tensor import Bounds, Cut, ShardedDTensor, Sharding, stock_cut
 from .managed_modules import ParameterInfo
-
-_NOTABLE_PADDING = 2**24  # elements
+from .padding import warn_of_padding
 
 # What each rank of a mesh owns of whole tensors so far, so that owners rotate between groups.
 OwnerLoads = dict[tuple[Any, ...], list[float]]
@@ -60,20 +58,9 @@ def meta_group(members: list[ParameterInfo], loads: list[float], settings: Setti
         loads[:] = [old + new for old, new in zip(before, layout.owner_loads(cost), strict=True)]
     else:
         layout = plan(shapes, ranks, placements, settings.max_lanes)
-    _warn_of_padding(layout, members)
+    warn_of_padding(layout, members, settings.max_lanes)
     parameters = [_meta_parameter(each, layout) for each in members]
     return Group(parameters, layout, mesh, settings, members[0].is_quantized)
-
-
-def _warn_of_padding(layout: GlobalLayout, members: list[ParameterInfo]) -> None:
-    held, sent = sum(each.piece.numel() for each in members), sum(x.numel for x in layout.lanes)
-    if sent > max(2 * held, held + _NOTABLE_PADDING):
-        warnings.warn(
-            f"On {layout.world_size} ranks, the group of {members[0].name!r} is padded to "
-            f"{sent / held:.1f} times its size. Shard over fewer ranks (HSDP), use smaller blocks, "
-            "or put more parameters in the unit; `mfsdp-layout plan` compares the choices.",
-            stacklevel=7,
-        )
 
 
 def _has_owners(members: list[ParameterInfo]) -> bool:
@@ -135,5 +122,5 @@ def _sharding_for(
                 length = so_far.local_shape[placement.dim]
                 cuts.append(stock_cut(device_mesh, mesh_dim, placement.dim, length))
     if mesh.depth:
-        cuts.append(Cut(mesh.cut_dims, info.dim, layout.row_bounds(info.name)))
+        cuts.append(Cut(mesh.cut_dims, info.dim, Bounds.in_layout(layout, info.name)))
     return Sharding(device_mesh, tensor.shape, tuple(cuts)), model_parallel

@@ -42,11 +42,15 @@ def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if isinstance(source, ShardedDTensor):  # else the result is each rank's own
             map_value(result, lambda whole: Sharding(mesh, whole.shape).unify_replicas(whole))
         return operands.finish(result, wrapper_for([source, *others]))
-    blank = torch.empty(source.shape, dtype=source.dtype, device=source.device)
+    # Under CPU offload, each rank's CPU would take minutes to draw all of a large model.
+    is_tied_to_device = any(map(kwargs.get, ("generator", "device", "pin_memory")))
+    device = sharding.mesh.device_type if source.is_cpu and not is_tied_to_device else source.device
+    blank = torch.empty(source.shape, dtype=source.dtype, device=device)
     local = sharding.local_copy(op(blank, *args[1:], **kwargs))
     sharding.unify_replicas(local)  # ranks may have been seeded differently
-    drawn = ShardedDTensor(local, sharding)
-    return source.copy_(drawn) if name.endswith("_") else drawn
+    if name.endswith("_"):
+        return source.copy_(ShardedDTensor(local, sharding))
+    return ShardedDTensor(local.to(kwargs.get("device") or source.device), sharding)
 
 
 @handles(Kind.COLLECTIVE)

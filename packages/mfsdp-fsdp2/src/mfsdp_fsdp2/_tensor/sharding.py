@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,18 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from .. import _compat as compat
 from .._integers import ceil_div
 
+# Newer releases of torch deprecate the second name.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_MOST_BROADCASTS = 4  # to gather one tensor over one mesh dimension
+
 
 class Cut(NamedTuple):
     """A split of one tensor dimension, within the piece that earlier cuts left."""
 
     mesh_dims: tuple[int, ...]  # outermost first
     dim: int
-    bounds: tuple[int, ...]  # the rank at position i holds bounds[i]:bounds[i + 1]
+    # The rank at position i holds bounds[i]:bounds[i + 1]. A tuple if `stock`, else a `Bounds`.
+    bounds: Sequence[int]
     stock: bool = False  # PyTorch's even chunks, from tensor parallelism
 
 
@@ -144,8 +150,7 @@ class Sharding:
         for mesh_dim in () if partials.is_meta else self.cut_mesh_dims:
             mine = partials.to(self.mesh.device_type).contiguous()
             everyone = mine.new_empty(self.mesh.size(mesh_dim), *mine.shape)
-            rows = [as_bytes(row) for row in everyone]
-            dist.all_gather(rows, as_bytes(mine), group=self.mesh.get_group(mesh_dim))
+            _all_gather(as_bytes(everyone), as_bytes(mine), group=self.mesh.get_group(mesh_dim))
             partials = reduce(everyone)
         return partials.to(device)
 
@@ -242,20 +247,36 @@ def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type:
 
 
 def _concatenate(
-    piece: torch.Tensor, dim: int, bounds: tuple[int, ...], mesh: DeviceMesh, mesh_dim: int
+    piece: torch.Tensor, dim: int, bounds: Sequence[int], mesh: DeviceMesh, mesh_dim: int
 ) -> torch.Tensor:
     rows = piece.movedim(dim, 0)
     joined = rows.new_empty(bounds[-1] - bounds[0], *rows.shape[1:])
-    if not piece.is_meta:
-        group = mesh.get_group(mesh_dim)
-        parts = joined.tensor_split([bound - bounds[0] for bound in bounds[1:-1]])
-        parts[group.rank()].copy_(rows)
-        # An all-gather would pad every rank to the largest part, which may be the whole.
+    if joined.numel() and not piece.is_meta:
+        _join_rows(joined, rows, [each - bounds[0] for each in bounds], mesh.get_group(mesh_dim))
+    return joined.movedim(0, dim).contiguous()
+
+
+def _join_rows(
+    joined: torch.Tensor, rows: torch.Tensor, bounds: list[int], group: dist.ProcessGroup
+) -> None:
+    """Fill `joined` with every rank's `rows`, in place and in a few collectives at most."""
+    parts = [slice(*pair) for pair in pairwise(bounds)]
+    holders = [rank for rank, part in enumerate(parts) if part.start < part.stop]
+    mine = joined[parts[group.rank()]]
+    if len({part.stop - part.start for part in parts}) == 1:
+        _all_gather(as_bytes(joined), as_bytes(mine.copy_(rows)), group=group)
+    elif len(holders) <= _MOST_BROADCASTS:
+        mine.copy_(rows)
         works = [
-            dist.broadcast(as_bytes(part), group=group, group_src=rank, async_op=True)
-            for rank, part in enumerate(parts)
-            if part.numel()
+            dist.broadcast(as_bytes(joined[parts[at]]), group=group, group_src=at, async_op=True)
+            for at in holders
         ]
         for work in works:
             work.wait()
-    return joined.movedim(0, dim).contiguous()
+    else:
+        # An all-gather would pad every rank to the largest part, which may be nearly the whole.
+        # A sum moves the tensor twice, but needs no other memory. Bytes, unlike floats, keep
+        # every bit when zeros are added to them.
+        as_bytes(joined).zero_()
+        mine.copy_(rows)
+        dist.all_reduce(as_bytes(joined), group=group)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from .. import _compat as compat
 from .._compat import frames
 from . import checkpoint, dispatch
+from .bounds import Bounds
 from .sharding import Cut, RowShard, Sharding, stock_cut
 
 _OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
@@ -236,7 +237,7 @@ class ShardedDTensor(compat.DTensorBase):
         return duplicate
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        cuts = [tuple(cut) for cut in self._sharding.cuts]
+        cuts = [tuple(cut._replace(bounds=cut.bounds[:])) for cut in self._sharding.cuts]
         is_parameter = isinstance(self, torch.nn.Parameter)
         state = (compat.local_tensor(self), self.device_mesh, tuple(self.shape), cuts)
         return restore, (*state, self.requires_grad, is_parameter)
@@ -286,7 +287,9 @@ def restore(
 ) -> torch.Tensor:
     """Files written by `torch.save` name this function: its path and arguments must stay."""
     compat.update_unpickled_mesh(mesh)
-    sharding = Sharding(mesh, torch.Size(shape), tuple(Cut(*cut) for cut in cuts))
+    stored = [Cut(*cut) for cut in cuts]
+    compact = [cut if cut.stock else cut._replace(bounds=Bounds.of(cut.bounds)) for cut in stored]
+    sharding = Sharding(mesh, torch.Size(shape), tuple(compact))
     tensor = ShardedDTensor(local, sharding).requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _compat as compat
+from .bounds import Bounds
 from .dispatch import Kind, handles
 from .operands import map_value
 from .sharding import Sharding
@@ -35,11 +36,10 @@ def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return alias(op, args, kwargs)
     cut, *more_cuts = tensor._sharding.cuts
     old_row, new_row = math.prod(tensor.shape[1:]), math.prod(shape[1:])
-    if more_cuts or cut.stock or cut.dim or not shape or not new_row:
+    if more_cuts or not isinstance(cut.bounds, Bounds) or cut.dim or not shape or not new_row:
         return lazy(op, args, kwargs)
-    if any(bound * old_row % new_row for bound in cut.bounds):
+    if (bounds := cut.bounds.rescaled(old_row, new_row)) is None:
         return lazy(op, args, kwargs)
-    bounds = tuple(bound * old_row // new_row for bound in cut.bounds)
     sharding = Sharding(tensor.device_mesh, shape, (cut._replace(bounds=bounds),))
     with compat.inference_mode_of(tensor):
         return ShardedDTensor(compat.local_tensor(tensor).view(sharding.local_shape), sharding)
