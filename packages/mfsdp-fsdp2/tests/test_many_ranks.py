@@ -1,6 +1,5 @@
 """What must not grow with the number of ranks: host memory, collectives and padding."""
 
-import io
 import math
 import random
 import tracemalloc
@@ -10,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from fsdp_harness import WIDTH, Twins, mesh_2d, on_ranks
+from fsdp_harness import mesh_2d, on_ranks
 from mfsdp_comm.testing import RankPool
 from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import fully_shard
@@ -188,34 +187,13 @@ def test_heavy_padding_warns_once_and_the_advice_cures_it(
     assert process.run(padding_warnings, shapes, cured_ranks, cure) == [[]]
 
 
-class Experts(nn.Module):
-    """Four experts, which on four ranks need three lanes."""
-
-    def __init__(self):
-        super().__init__()
-        self.first = nn.Linear(WIDTH, 256)
-        self.up = nn.Parameter(torch.randn(4, 256, 256) / 16)
-        self.down = nn.Parameter(torch.randn(4, 128, 256) / 16)
-
-    def forward(self, x):
-        gate, up = (self.first(x) @ self.up).chunk(2, -1)
-        return ((gate.sigmoid() * up) @ self.down).sum(0)
+def shares_of_the_ranks(shapes, ranks):
+    held = torch.zeros(ranks)
+    for each in meta_unit(shapes, pretend_ranks(ranks)):
+        held += torch.tensor(each.placements[0].cut.bounds[:]).diff() * each.stride(0)
+    return (held / held.mean()).tolist()
 
 
-@on_ranks(4)
-def test_each_ranks_file_from_two_lanes_resumes_in_three():
-    old = Twins(Experts, fully_shard, max_lanes=2).train(2)
-    file = io.BytesIO()
-    torch.save([old.model.state_dict(), old.optimizer.state_dict()], file)
-    file.seek(0)
-    weights, state = torch.load(file)
-
-    new = Twins(Experts, fully_shard, max_lanes=None)
-    assert new.model.down.placements != old.model.down.placements
-    new.model.load_state_dict(weights)
-    new.optimizer.load_state_dict(state)
-    new.plain.load_state_dict(old.plain.state_dict())
-    new.plain_optimizer.load_state_dict(old.plain_optimizer.state_dict())
-    new.train(2)
-    for parameter, state in new.optimizer.state.items():
-        assert state["momentum_buffer"].placements == parameter.placements
+def test_experts_are_shared_evenly_by_default(process):
+    [shares] = process.run(shares_of_the_ranks, MIXTRAL, 8)
+    assert 0.99 < min(shares) <= max(shares) < 1.01

@@ -89,6 +89,15 @@ def test_plans_obey_every_rule(group, world_size, max_lanes):
 
 
 @quick
+@given(groups, world_sizes)
+def test_plans_without_a_limit_on_lanes_obey_the_rules_and_are_no_larger(group, world_size):
+    layout = plan_group(group, world_size, None)
+
+    check(layout)
+    assert layout.shard_numel <= plan_group(group, world_size, 2).shard_numel
+
+
+@quick
 @given(groups, world_sizes, st.sets(st.integers(0, 8)))
 def test_a_selection_keeps_row_owners_and_packs_closely(group, world_size, picks):
     layout = plan_group(group, world_size, 2)

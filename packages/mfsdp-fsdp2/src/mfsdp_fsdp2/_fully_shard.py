@@ -47,7 +47,7 @@ def fully_shard(
     strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
     spread_optimizer: bool = False,
     quantize: BlockFormat | Quantize | None = None,
-    max_lanes: int = 2,
+    max_lanes: int | None = None,
     owner_cost: Callable[[str, tuple[int, ...]], float] | None = None,
     memory_budget: int | None = None,
 ) -> _Modules:
@@ -69,6 +69,7 @@ def fully_shard(
             optimizer state over all ranks rather than over each replica.
         quantize: Gather matrices as `MXFP8()` or `BlockFP8()`; `Quantize` adds options.
         max_lanes: How many buffers, and so collectives, a group may use to avoid padding.
+            By default two, or more for stacked experts that two would pad more than FSDP2 does.
         owner_cost: Balances the owners of `TensorAtomic` parameters, given a name and a shape.
             By default their sizes do; `optim.muon_cost` suits Muon.
         memory_budget: On the outermost module only: how many more bytes each rank may use, to

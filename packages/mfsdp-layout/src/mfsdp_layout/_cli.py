@@ -45,7 +45,7 @@ def command() -> None:
 @click.option("--optimizer", type=click.Choice(list(_OPTIMIZER_STATES)), default="adamw")
 @click.option("--block-size", type=_COUNT, help="Keep blocks of this many rows on one rank.")
 @click.option("--whole-tensors", is_flag=True, help="Keep each tensor on one rank.")
-@click.option("--max-lanes", type=_COUNT, default=2, help="The most flat buffers per group.")
+@click.option("--max-lanes", type=_COUNT, help="The most buffers per group.  [default: as needed]")
 @click.option("--device-gib", type=float, help="Say whether it fits in this much memory.")
 @click.option("--svg", type=click.Path(path_type=Path), help="Draw the layouts into this file.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")

@@ -24,7 +24,7 @@ class Settings:
     backend: Any  # as the user named it
     post_forward_size: int | None  # an integer reshard_after_forward
     quantize: Quantize | None
-    max_lanes: int
+    max_lanes: int | None
     owner_cost: Callable[[str, tuple[int, ...]], float] | None
     memory_budget: int | None = None
     # What the root's memory_budget has bought for this unit.

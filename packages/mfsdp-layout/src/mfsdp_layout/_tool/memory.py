@@ -32,7 +32,7 @@ class Setup:
     reduce_bytes: int = 4
     optimizer_states: int = 2
     placement: Placement = RowAtomic()  # noqa: RUF009 (it is immutable)
-    max_lanes: int | None = 2
+    max_lanes: int | None = None
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
