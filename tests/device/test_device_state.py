@@ -16,7 +16,7 @@ from mfsdp_comm.testing import RankDied
 from mfsdp_fsdp2 import CPUOffloadPolicy, load_safetensors, save_safetensors
 from mfsdp_fsdp2.optim import AdamW8bit, Muon
 from mfsdp_layout import BlockAtomic, TensorAtomic
-from mfsdp_reshard import ReshardError, _copier, reshard, transfer
+from mfsdp_reshard import ReshardError, _copier, plan_transfer, reshard, transfer
 from test_checkpoints import adam, restore, state_of
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -98,6 +98,38 @@ def test_transfer(placement, to):
     transfer(source, destination, staging_bytes=8192)
     assert torch.equal(destination["w"].to_local(), spread(FULL, placement, to).to_local())
     assert destination["b"].to_local().tolist() == FULL[0].tolist()
+
+
+@pytest.mark.parametrize("planned_on", [None, DEVICE, "cpu"])
+@on_devices(2, 4)
+def test_a_transfer_fills_a_quarter_of_its_cap_for_all_peers_at_once(planned_on):
+    size, cap = dist.get_world_size(), 12 * 4096
+    fulls = {str(n): FULL + n for n in range(4)}
+
+    def sides(device):
+        source = {name: spread(full, Shard(0), device) for name, full in fulls.items()}
+        return source, {name: spread(-FULL, Shard(1), device) for name in fulls}
+
+    run = functools.partial(transfer, staging_bytes=cap)
+    if planned_on:
+        run = plan_transfer(*sides(planned_on), staging_bytes=cap).run
+    for device in ("cpu", DEVICE) if planned_on != DEVICE else (DEVICE, "cpu"):
+        source, destination = sides(device)
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as post:
+            report = run(source, destination)
+        extra = torch.accelerator.max_memory_allocated() - before
+        for name, full in fulls.items():
+            assert torch.equal(
+                destination[name].to_local(), spread(full, Shard(1), device).to_local()
+            )
+        assert report.staging_bytes <= cap
+        if device == DEVICE and size > 1:
+            assert extra <= cap + 512  # the element that connects the group
+            assert post.call_count == 8
+            assert {len(call.args[0]) for call in post.call_args_list} == {2 * (size - 1)}
+        post.reset_mock()  # It holds the staging buffers.
 
 
 @on_devices(2, 4)

@@ -10,7 +10,8 @@ from mfsdp_reshard import LayoutError
 from mfsdp_reshard._planner.boxes import volume, whole
 from mfsdp_reshard._planner.job import join
 from mfsdp_reshard._planner.manifest import Manifest, Request, TensorMetadata, decode
-from mfsdp_reshard._planner.schedule import schedule_for
+from mfsdp_reshard._planner.pace import cpu_pace, device_pace
+from mfsdp_reshard._planner.schedule import duties_of, schedule_for
 from mfsdp_reshard._planner.traffic import least_across_nodes, traffic
 from mfsdp_reshard._tool.layouts import Layout
 
@@ -100,15 +101,54 @@ def paired_messages(schedules):
         assert met, "deadlock"
 
 
-def plan(requests):
+def paired_waves(schedules):
+    """Play whole waves, as NCCL needs: a message is in the current wave of both its ends."""
+    queues = [collections.deque(schedule.waves) for schedule in schedules]
+    for schedule in schedules:
+        for side, width in ((1, schedule.send_slot_bytes), (2, schedule.receive_slot_bytes)):
+            for pair in zip(schedule.waves, [*schedule.waves[1:], []], strict=False):
+                used = np.zeros((schedule.slots, width), int)
+                for message in filter(None, (each[side] for wave in pair for each in wave)):
+                    assert message.start + message.nbytes <= width
+                    used[message.slot, message.start : message.start + message.nbytes] += 1
+                assert (used <= 1).all()
+    while any(queues):
+        sent, received = {}, {}
+        for rank, queue in enumerate(queues):
+            for phase, send, receive in queue[0] if queue else []:
+                if send:
+                    sent[rank, send.peer] = phase, send
+                if receive:
+                    received[receive.peer, rank] = phase, receive
+        ready = {rank for rank, queue in enumerate(queues) if queue}
+        ready -= {pair[0] for pair in sent.keys() - received.keys()}
+        ready -= {pair[1] for pair in received.keys() - sent.keys()}
+        matched = sent.keys() & received.keys()
+        while stuck := [pair for pair in matched if len(ready & {*pair}) == 1]:
+            ready -= {*stuck[0]}
+        assert ready, "deadlock"
+        for pair, (phase, message) in sent.items():
+            if pair[0] in ready:
+                assert phase == received[pair][0]
+                yield phase, pair[0], message, received[pair][1]
+        for rank in ready:
+            queues[rank].popleft()
+
+
+def plan(requests, on_devices=False):
     job = join(decode([request.encode() for request in requests]), range(len(requests)))
-    return job, [schedule_for(job, rank) for rank in range(len(requests))]
+    duties = [duties_of(job, rank) for rank in range(len(requests))]
+    pace = cpu_pace(job.staging_bytes)
+    if on_devices:
+        pace = device_pace(job.staging_bytes, [each.demand() for each in duties])
+    return job, [schedule_for(each, pace) for each in duties]
 
 
+@pytest.mark.parametrize("on_devices", [False, True])
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(jobs())
-def test_every_element_arrives_once_by_the_cheapest_way(requests):
-    job, schedules = plan(requests)
+def test_every_element_arrives_once_by_the_cheapest_way(on_devices, requests):
+    job, schedules = plan(requests, on_devices)
     held = [masks(request.source) for request in requests]
     wanted = [masks(request.destination) for request in requests]
     writes = [{name: np.zeros(mask.shape, int) for name, mask in each.items()} for each in wanted]
@@ -122,7 +162,9 @@ def test_every_element_arrives_once_by_the_cheapest_way(requests):
                 assert held[rank][name][index].all()
                 writes[rank][name][index] += 1
                 moved[rank, rank] += ITEM * held[rank][name][index].size
-    for phase, sender, sent, received in paired_messages(schedules):
+    for phase, sender, sent, received in (paired_waves if on_devices else paired_messages)(
+        schedules
+    ):
         assert sent.nbytes == received.nbytes <= schedules[sender].send_slot_bytes
         for ours, theirs in zip(sent.segments, received.segments, strict=True):
             assert (ours.origin.names, *ours[1:]) == (theirs.origin.names, *theirs[1:])
@@ -169,12 +211,33 @@ def test_a_job_is_refused_exactly_when_a_wanted_element_has_no_holder(requests):
         assert len(plan(requests)[1]) == len(requests)
 
 
-def sent_by_rank(old, new, ranks_per_node, shapes):
+def requests_for(old, new, ranks_per_node, shapes, cap=2**26):
     old, new = Layout.parse(old), Layout.parse(new)
     size = max(old.stop, new.stop)
     both = zip(*(each.manifests(shapes, "float32", size) for each in (old, new)), strict=True)
-    requests = [Request(*two, str(rank // ranks_per_node), 2**26) for rank, two in enumerate(both)]
-    return [schedule.totals.sent for schedule in plan(requests)[1]]
+    return [Request(*two, str(rank // ranks_per_node), cap) for rank, two in enumerate(both)]
+
+
+def sent_by_rank(*arguments):
+    return [schedule.totals.sent for schedule in plan(requests_for(*arguments))[1]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "side", "cap", "waves", "peers"),
+    [
+        ("shard0:2", "shard1:2", 4096, 2**26, 8, 1),
+        ("shard0:8", "shard0:8@8", 4096, 2**26, 4, 1),
+        ("shard0:8", "shard1:8", 4096, 2**26, 4, 4),
+        ("shard0:8", "shard1:8", 4096, 2**28, 1, 7),
+        ("shard0:32", "shard1:32", 1024, 2**26, 1, 31),
+    ],
+)
+def test_waves_between_devices_are_few_and_wide(old, new, side, cap, waves, peers):
+    requests = requests_for(old, new, 8, {str(n): (side, side) for n in range(8)}, cap)
+
+    for schedule in plan(requests, on_devices=True)[1]:
+        assert (len(schedule.waves), max(map(len, schedule.waves))) == (waves, peers)
+        assert schedule.totals.staging <= cap
 
 
 @pytest.mark.parametrize("tensors", [1, 24])

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ._coordinator import Coordinator
 from ._copier import Copier
 from ._device_waits import DeviceWaits
 from ._outboxes import Outbox
-from ._planner.schedule import WAVE, WINDOW, Message, Round, Schedule
+from ._planner.schedule import Message, Round, Schedule
 
 _WAVES_AHEAD_OF_DEVICE = 4
 
@@ -46,7 +45,7 @@ class Mover:
     def __init__(self, schedule: Schedule, copier: Copier, outbox: Outbox | None) -> None:
         self._schedule, self._copier, self._outbox = schedule, copier, outbox
         device = self._device = copier.device
-        # Round n has row n % WINDOW, which is free once the wave before the last is unpacked.
+        # A message's slot is free once the wave before the last is unpacked.
         rows, width = schedule.slots, schedule.send_slot_bytes
         if outbox is None:
             self._send_slots = _allocate(rows, width, device)
@@ -54,7 +53,8 @@ class Mover:
             self._send_slots = outbox.messages[: rows * width].view(rows, width)
         self._receive_slots = _allocate(rows, schedule.receive_slot_bytes, device)
         self._readers: dict[int, int] = {}  # The neighbour that each row was last packed for.
-        self._kept = 0
+        self._kept = self._prepared = 0
+        self._rounds = len(schedule.rounds)
         self._failure: Exception | None = None
 
     @torch.inference_mode()
@@ -74,7 +74,8 @@ class Mover:
             None if self._device.type == "cpu" else DeviceWaits(coordinator, self._device, lead)
         )
         with coordinator.abort_on_error(), waits.session() if waits else contextlib.nullcontext():
-            for phase, rounds in self._waves():
+            for rounds in self._schedule.waves:
+                phase = rounds[0].phase
                 if flying.phase < phase:
                     # This phase passes on what the last one writes to the destination.
                     self._land(flying)
@@ -104,41 +105,30 @@ class Mover:
                 self._failure = error
         return None
 
-    def _waves(self) -> list[tuple[int, list[tuple[int, Round]]]]:
-        """Phases and numbered rounds.
-
-        Each call into gloo while it is busy stalls both threads, so we post several rounds at once
-        when it is idle. NCCL needs each batch to match its peers' batches, so it gets one.
-        """
-        size, waves = WAVE if self._device.type == "cpu" else 1, []
-        for phase, group in groupby(enumerate(self._schedule.rounds), lambda each: each[1].phase):
-            rounds = list(group)
-            waves += [(phase, rounds[at : at + size]) for at in range(0, len(rounds), size)]
-        return waves
-
-    def _prepare(self, phase: int, rounds: list[tuple[int, Round]]) -> _Wave:
+    def _prepare(self, phase: int, rounds: list[Round]) -> _Wave:
         wave = _Wave(phase)
-        for number, (_, send, receive) in rounds:
+        for _, send, receive in rounds:
             if send:
-                self._add(wave, dist.isend, send, self._outgoing(send, number % WINDOW))
+                self._add(wave, dist.isend, send, self._outgoing(send))
             if receive:
-                self._add(wave, dist.irecv, receive, self._incoming(receive, number % WINDOW, wave))
+                self._add(wave, dist.irecv, receive, self._incoming(receive, wave))
             # What stays usually lies beside what was just packed, so it is still in the cache.
-            self._keep_until(len(self._schedule.keeps) * (number + 1) // len(self._schedule.rounds))
+            self._prepared += 1
+            self._keep_until(len(self._schedule.keeps) * self._prepared // self._rounds)
         return wave
 
     def _add(self, wave: _Wave, call: Any, message: Message, buffer: torch.Tensor) -> None:
         wave.operations.append(dist.P2POp(call, buffer, group=self._group, group_peer=message.peer))
         wave.nbytes += message.payload_bytes
 
-    def _outgoing(self, message: Message, row: int) -> torch.Tensor:
-        is_near = message.peer in self._outboxes
+    def _outgoing(self, message: Message) -> torch.Tensor:
+        is_near, row = message.peer in self._outboxes, message.slot
         buffer: torch.Tensor | None = (
             None if is_near else self._attempt(self._copier.in_place, message)
         )
         if buffer is None:
             self._take_back(row)
-            buffer = self._send_slots[row, : message.nbytes]
+            buffer = _place_of(message, self._send_slots)
             self._attempt(self._copier.pack, message, buffer)
         if not is_near:
             return buffer
@@ -150,13 +140,13 @@ class Mover:
         if (outbox := self._outbox) is not None and row in self._readers:
             self._coordinator.wait_for([self._readers.pop(row)], lambda: not outbox.unread[row])
 
-    def _incoming(self, message: Message, row: int, wave: _Wave) -> torch.Tensor:
+    def _incoming(self, message: Message, wave: _Wave) -> torch.Tensor:
         if message.peer in self._outboxes:
             wave.to_fetch[len(wave.operations)] = message
             return torch.empty(2, dtype=torch.int64, device="cpu")
         buffer: torch.Tensor | None = self._attempt(self._copier.in_place, message)
         if buffer is None:
-            buffer = self._receive_slots[row, : message.nbytes]
+            buffer = _place_of(message, self._receive_slots)
             wave.to_unpack.append((message, buffer))
         return buffer
 
@@ -182,6 +172,10 @@ class Mover:
     def _keep_until(self, stop: int) -> None:
         self._attempt(self._copier.keep, self._schedule.keeps[self._kept : stop], self._advance)
         self._kept = stop
+
+
+def _place_of(message: Message, slots: torch.Tensor) -> torch.Tensor:
+    return slots[message.slot, message.start : message.start + message.nbytes]
 
 
 def _allocate(rows: int, nbytes: int, device: torch.device) -> torch.Tensor:

@@ -19,7 +19,8 @@ from ._errors import LayoutError, by_rank, some
 from ._local_tensors import LocalTensors
 from ._mover import Mover
 from ._planner.manifest import Manifest, Request
-from ._planner.schedule import MIN_STAGING_BYTES, Schedule, Totals, plan_rank
+from ._planner.pace import MIN_STAGING_BYTES, Demand, cpu_pace, device_pace
+from ._planner.schedule import Duties, Schedule, Totals, plan_rank, schedule_for
 from ._progress import Progress, check_progress, track
 from ._report import Report
 
@@ -104,14 +105,18 @@ class TransferPlan:
                 raise LayoutError(
                     f"Ranks are running different plans:{by_rank(digests)}\nRun the same."
                 )
-            return _move(coordinator, self._plan, _with_shared_accelerator(call, answers), progress)
+            call = _with_shared_accelerator(call, answers)
+            if self._plan.on_devices != bool(call.accelerator):
+                self._plan = _make_plan(coordinator, planned, bool(call.accelerator))
+            return _move(coordinator, self._plan, call, progress)
 
 
 @dataclass(frozen=True)
 class _Plan:
     digest: str
-    """Of all ranks' requests."""
+    """Of all ranks' requests, and of `on_devices`."""
     request: Request
+    on_devices: bool
     schedule: Schedule
     report: Report
 
@@ -145,12 +150,19 @@ def _agree(
         return (call, request), [call.accelerator, fitting]
 
     (call, request), answers = coordinator.poll(stage, offer)
+    call = _with_shared_accelerator(call, answers)
+    on_devices = bool(call.accelerator)
     common = set.intersection(*(set(fitting) for _, fitting in answers))
-    plan: _Plan = coordinator.plans.pop(min(common)) if common else _make_plan(coordinator, request)
+    common = {each for each in common if coordinator.plans[each].on_devices == on_devices}
+    plan: _Plan = (
+        coordinator.plans.pop(min(common))
+        if common
+        else _make_plan(coordinator, request, on_devices)
+    )
     coordinator.plans[plan.digest] = plan
     if len(coordinator.plans) > _PLANS_REMEMBERED:
         del coordinator.plans[next(iter(coordinator.plans))]
-    return _with_shared_accelerator(call, answers), plan
+    return call, plan
 
 
 def _inspect(
@@ -171,13 +183,28 @@ def _with_shared_accelerator(call: _Call, answers: list[Any]) -> _Call:
     return call._replace(accelerator=next((each for each, _ in answers if each), None))
 
 
-def _make_plan(coordinator: Coordinator, request: Request) -> _Plan:
+def _make_plan(coordinator: Coordinator, request: Request, on_devices: bool) -> _Plan:
     with coordinator.abort_on_error():
         payloads = coordinator.exchange(request.encode())
 
+    def route() -> Duties:
+        return plan_rank(payloads, coordinator.global_ranks, coordinator.rank)
+
+    def offer() -> tuple[Duties, Demand]:
+        duties = route()
+        return duties, duties.demand()
+
+    if on_devices:
+        duties, demands = coordinator.poll("routing", offer)
+
     def plan() -> tuple[tuple[str, Schedule], Totals]:
-        schedule = plan_rank(payloads, coordinator.global_ranks, coordinator.rank)
-        return (hashlib.sha256(b"".join(payloads)).hexdigest()[:16], schedule), schedule.totals
+        cap = request.staging_bytes
+        if on_devices:
+            schedule = schedule_for(duties, device_pace(cap, [Demand(*each) for each in demands]))
+        else:
+            schedule = schedule_for(route(), cpu_pace(cap))
+        digest = hashlib.sha256(b"".join([*payloads, bytes([on_devices])])).hexdigest()[:16]
+        return (digest, schedule), schedule.totals
 
     (digest, schedule), answers = coordinator.poll("planning", plan)
     totals = [Totals(*answer) for answer in answers]
@@ -189,7 +216,7 @@ def _make_plan(coordinator: Coordinator, request: Request) -> _Plan:
         bytes_received=tuple(t.received_within_node + t.received_across_nodes for t in totals),
         staging_bytes=max(each.staging for each in totals),
     )
-    return _Plan(digest, request, schedule, report)
+    return _Plan(digest, request, on_devices, schedule, report)
 
 
 def _move(coordinator: Coordinator, plan: _Plan, call: _Call, progress: Progress) -> Report:

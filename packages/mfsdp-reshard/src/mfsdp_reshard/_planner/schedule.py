@@ -4,11 +4,17 @@ Both ends of a connection list its pieces in the same order and cut them into th
 A message's round is (phase, its number on the connection, distance from sender to receiver). All
 ranks go through their rounds in that one order, so the earliest unfinished round has been posted
 at both ends, and a bounded window of rounds cannot deadlock.
+
+Rounds are posted in waves. Between CPUs each rank makes its own. NCCL needs each batch to match its
+peers' batches, so between devices a message is in the same wave at both ends.
 """
 
+import contextlib
 import gc
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -18,17 +24,7 @@ from . import routes
 from .boxes import Box, ceil_div, contains, cut, volume
 from .job import Job, Kind, Side, join
 from .manifest import decode
-
-WAVE = 4
-"""Rounds in flight, while as many more are packed."""
-WINDOW = 2 * WAVE
-"""Rounds under way. Each has one staging slot to send from and one to receive into."""
-ALIGNMENT = 16
-MIN_STAGING_BYTES = 2 * WINDOW * ALIGNMENT
-# A tensor's share of a piece from this size up travels alone, and if contiguous without a copy.
-_ALONE_BYTES = 1 << 20
-# Smaller ones fill buckets, which overlap with packing best when they are not too large.
-_BUCKET_BYTES = 2 << 20
+from .pace import ALIGNMENT, WAVE, WINDOW, Demand, Pace
 
 
 class LocalBox(NamedTuple):
@@ -56,6 +52,9 @@ class Message:
     nbytes: int = 0
     """Padding included, unlike `payload_bytes`."""
     payload_bytes: int = 0
+    slot: int = 0
+    start: int = 0
+    """Its first byte in that staging slot."""
 
     @property
     def end(self) -> int:
@@ -91,8 +90,9 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    rounds: list[Round]
+    waves: list[list[Round]]
     keeps: list[LocalCopy]
+    slots: int
     send_slot_bytes: int
     receive_slot_bytes: int
     totals: Totals
@@ -100,64 +100,138 @@ class Schedule:
     """The other ranks on this rank's node."""
 
     @property
-    def slots(self) -> int:
-        return min(WINDOW, len(self.rounds))
+    def rounds(self) -> list[Round]:
+        return [each for wave in self.waves for each in wave]
 
 
 _Streams = dict[tuple[int, int], list[Segment]]
 """What passes over each connection, by phase and peer."""
+_Key = tuple[int, int, int]
+"""A round's phase, number and distance."""
+
+
+@dataclass(frozen=True)
+class Duties:
+    """What a rank sends, receives and keeps, before any of it is cut."""
+
+    job: Job
+    rank: int
+    sends: _Streams
+    receives: _Streams
+    keeps: list[tuple[LocalBox, LocalBox, Box, int]]
+    """From where, to where, which part, and the bytes of an element."""
+
+    def demand(self) -> Demand:
+        size = len(self.job.node_of)
+        phases = [Counter(phase for phase, _ in each) for each in (self.sends, self.receives)]
+        lengths = (
+            sum(aligned(volume(each.box) * each.dtype.itemsize) for each in segments)
+            for segments in self.sends.values()
+        )
+        return Demand(
+            peers=max((count for each in phases for count in each.values()), default=0),
+            longest=max(lengths, default=0),
+            distances=hex(sum({1 << (peer - self.rank) % size for _, peer in self.sends})),
+        )
 
 
 def aligned(nbytes: int) -> int:
     return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
 
 
-def plan_rank(payloads: Sequence[bytes], global_ranks: Sequence[int], rank: int) -> Schedule:
-    """From every rank's encoded request to one rank's schedule."""
-    # Planning makes many tuples and no cycles; collections would walk the whole heap for nothing.
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many tuples and no cycles, so they would walk the whole heap for nothing."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return schedule_for(join(decode(payloads), global_ranks), rank)
+        yield
     finally:
         if collecting:
             gc.enable()
 
 
-def schedule_for(job: Job, rank: int) -> Schedule:
-    limit = job.staging_bytes // (2 * WINDOW) // ALIGNMENT * ALIGNMENT
-    sends: _Streams = {}
-    receives: _Streams = {}
-    keeps: list[LocalCopy] = []
+@_without_collections()
+def plan_rank(payloads: Sequence[bytes], global_ranks: Sequence[int], rank: int) -> Duties:
+    """From every rank's encoded request to one rank's duties."""
+    return duties_of(join(decode(payloads), global_ranks), rank)
+
+
+def duties_of(job: Job, rank: int) -> Duties:
+    duties = Duties(job, rank, {}, {}, [])
     for kind in job.kinds:
         wire_dtype = kind.wire_dtype
         for sender, receiver, phase, box, held, wanted in _hops_of(job, kind, rank):
             if sender == receiver:
                 assert held and wanted
-                size = kind.destination.dtype.itemsize
-                boxes = cut(box, min(limit, _BUCKET_BYTES) // size)
-                keeps += (LocalCopy(held, wanted, each, volume(each) * size) for each in boxes)
+                duties.keeps.append((held, wanted, box, kind.destination.dtype.itemsize))
                 continue
             origin = held or wanted
             assert origin
-            streams, peer = (sends, receiver) if sender == rank else (receives, sender)
+            streams, peer = (
+                (duties.sends, receiver) if sender == rank else (duties.receives, sender)
+            )
             streams.setdefault((phase, peer), []).append(Segment(origin, box, wire_dtype))
+    return duties
 
-    size = len(job.node_of)
-    outgoing = _number(sends, limit, [(peer - rank) % size for peer in range(size)])
-    incoming = _number(receives, limit, [(rank - peer) % size for peer in range(size)])
-    rounds = [Round(k[0], outgoing.get(k), incoming.get(k)) for k in sorted({*outgoing, *incoming})]
-    slots = [max((m.end for m in each.values()), default=0) for each in (outgoing, incoming)]
-    near = job.node_of == job.node_of[rank]
+
+@_without_collections()
+def schedule_for(duties: Duties, pace: Pace) -> Schedule:
+    node_of, rank = duties.job.node_of, duties.rank
+    keeps = [
+        LocalCopy(held, wanted, each, volume(each) * itemsize)
+        for held, wanted, box, itemsize in duties.keeps
+        for each in cut(box, pace.keep_bytes // itemsize)
+    ]
+    size = len(node_of)
+    outgoing = _number(duties.sends, pace, [(peer - rank) % size for peer in range(size)])
+    incoming = _number(duties.receives, pace, [(rank - peer) % size for peer in range(size)])
+    rounds = {
+        k: Round(k[0], outgoing.get(k), incoming.get(k)) for k in sorted({*outgoing, *incoming})
+    }
+    waves, slots = _cpu_waves(rounds) if pace.turns is None else _device_waves(rounds, pace.turns)
+    widths = [
+        max((m.start + m.end for m in each.values()), default=0) for each in (outgoing, incoming)
+    ]
+    near = node_of == node_of[rank]
     totals = Totals(
         kept=sum(keep.nbytes for keep in keeps),
         sent=sum(message.payload_bytes for message in outgoing.values()),
         received_within_node=sum(m.payload_bytes for m in incoming.values() if near[m.peer]),
         received_across_nodes=sum(m.payload_bytes for m in incoming.values() if not near[m.peer]),
-        staging=min(WINDOW, len(rounds)) * sum(slots),
+        staging=slots * sum(widths),
     )
     neighbours = frozenset(np.flatnonzero(near).tolist()) - {rank}
-    return Schedule(rounds, keeps, slots[0], slots[1], totals, neighbours)
+    return Schedule(waves, keeps, slots, widths[0], widths[1], totals, neighbours)
+
+
+def _cpu_waves(rounds: Mapping[_Key, Round]) -> tuple[list[list[Round]], int]:
+    """The waves, and the number of slots. Each round takes a slot.
+
+    Each call into gloo while it is busy stalls both threads, so several rounds are posted at once
+    when it is idle.
+    """
+    for number, (_, *messages) in enumerate(rounds.values()):
+        for message in filter(None, messages):
+            message.slot = number % WINDOW
+    phases = [list(group) for _, group in groupby(rounds.values(), lambda each: each.phase)]
+    waves = [phase[at : at + WAVE] for phase in phases for at in range(0, len(phase), WAVE)]
+    return waves, min(WINDOW, len(rounds))
+
+
+def _device_waves(
+    rounds: Mapping[_Key, Round], turns: Mapping[int, int]
+) -> tuple[list[list[Round]], int]:
+    """The waves, and the number of slots. A wave's messages lie side by side in one."""
+    groups = groupby(rounds, lambda key: (*key[:2], turns[key[2]]))
+    waves = [[rounds[key] for key in keys] for _, keys in groups]
+    for number, wave in enumerate(waves):
+        for messages in ([each.send for each in wave], [each.receive for each in wave]):
+            start = 0
+            for message in filter(None, messages):
+                message.slot, message.start = number % 2, start
+                start += message.end
+    return waves, min(2, len(waves))
 
 
 def _hops_of(
@@ -197,23 +271,21 @@ def _origins(kind: Kind, side: Side, rank: int) -> dict[int, LocalBox]:
     }
 
 
-def _number(
-    streams: _Streams, limit: int, distance: Sequence[int]
-) -> dict[tuple[int, int, int], Message]:
+def _number(streams: _Streams, pace: Pace, distance: Sequence[int]) -> dict[_Key, Message]:
     return {
         (phase, number, distance[peer]): message
         for (phase, peer), segments in streams.items()
-        for number, message in enumerate(_messages(peer, segments, limit))
+        for number, message in enumerate(_messages(peer, segments, pace))
     }
 
 
-def _messages(peer: int, segments: list[Segment], limit: int) -> Iterator[Message]:
-    bucket, capacity = Message(peer), min(limit, _BUCKET_BYTES)
+def _messages(peer: int, segments: list[Segment], pace: Pace) -> Iterator[Message]:
+    bucket, capacity = Message(peer), pace.bucket_bytes
     for segment in segments:
         (first, last), within = segment.box[0], segment.box[1:]
         elements, size = volume(within), segment.dtype.itemsize
-        if elements * size >= min(capacity, _ALONE_BYTES):
-            for box in cut(segment.box, min(elements, limit // size)):
+        if elements * size >= pace.alone_bytes:
+            for box in cut(segment.box, min(elements, pace.message_bytes // size)):
                 alone = Message(peer)
                 alone.add(segment, box)
                 yield alone

@@ -9,7 +9,8 @@ import numpy as np
 from .._planner.cells import Ints
 from .._planner.job import join
 from .._planner.manifest import Request
-from .._planner.schedule import plan_rank
+from .._planner.pace import cpu_pace
+from .._planner.schedule import plan_rank, schedule_for
 from .._planner.traffic import least_across_nodes, traffic
 from .._report import readable
 
@@ -47,7 +48,8 @@ def _plan_as(rank: int, requests: Sequence[Request]) -> dict[str, Any]:
     """Do all that `rank` would do between receiving its peers' requests and its first message."""
     payloads = [request.encode() for request in requests]
     started = time.perf_counter()
-    schedule = plan_rank(payloads, range(len(payloads)), rank)
+    duties = plan_rank(payloads, range(len(payloads)), rank)
+    schedule = schedule_for(duties, cpu_pace(duties.job.staging_bytes))
     return {
         "rank": rank,
         "planning_seconds": time.perf_counter() - started,
