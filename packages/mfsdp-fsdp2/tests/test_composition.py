@@ -68,7 +68,7 @@ def test_activation_checkpointing(kind, where):
 
     build = (lambda: Net(6, Inside)) if where == "inside" else (lambda: Outside(6))
     twins = Twins(build, backend=LateBackend)
-    twins.evaluate()
+    twins.evaluate(torch.enable_grad)  # under no_grad the plan has no slot for gradients
     planned = summary(twins.model).buffer_bytes
     assert summary(twins.train(2).model).buffer_bytes == planned
 
