@@ -81,6 +81,14 @@ def sharding():
     assert_trains(model, names["optimizer"])
 
 
+@scene("memory_budget")
+def budget():
+    model = seeded(Transformer)
+    names = yield {"model": model}
+    assert "2 units kept gathered" in names["summary"](model).memory_plan
+    assert_trains(model, torch.optim.SGD(model.parameters(), lr=0.1))
+
+
 @scene("MuonWithAdamW", "AdamW8bit")
 def optimizers():
     model = shard_blocks(seeded())

@@ -8,6 +8,7 @@ from device_harness import DEVICE, device_mesh, gpu, on_devices
 from device_training import step_plain, step_unseen, train_unwatched, twins_on_device
 from fsdp_harness import BF16, Net, assert_same, square_loss
 from mfsdp_fsdp2 import MXFP8, CPUOffloadPolicy
+from test_device_streams import SlabBackend
 from test_quantized_gather import QuantizedTwins
 
 OPTIONS = {
@@ -15,6 +16,7 @@ OPTIONS = {
     "zero2": {"strategy": "zero2"},
     "zero1": {"strategy": "zero1"},
     "bf16": {"mp_policy": BF16},
+    "fixed slots": {"backend": SlabBackend},
 }
 
 
@@ -170,10 +172,11 @@ def test_part_of_a_forward_cannot_be_captured():
     twins.train(1)
 
 
+@pytest.mark.parametrize("name", ["zero3", "fixed slots"])
 @on_devices(2)
-def test_replays_leave_another_models_weights_alone():
-    other = twins_on_device(lambda: Net(3)).train(1)
-    captured = Captured(warmed_up(lambda: Net(3)))
+def test_replays_leave_another_models_weights_alone(name):
+    other = twins_on_device(lambda: Net(3), **OPTIONS[name]).train(1)
+    captured = Captured(warmed_up(lambda: Net(3), **OPTIONS[name]))
     other.model.unshard()
     for block in other.model.blocks:
         block.unshard()
@@ -185,8 +188,9 @@ def test_replays_leave_another_models_weights_alone():
 @pytest.mark.parametrize("strategy", ["zero3", "zero2"])
 @pytest.mark.parametrize("blocks", [2, 5])
 @on_devices(2)
-def test_each_weight_has_the_same_address_in_every_steady_step(blocks, strategy):
-    twins, steps = twins_on_device(lambda: Net(blocks), strategy=strategy).train(1), []
+def test_in_fixed_slots_each_weight_has_the_same_address_in_every_steady_step(blocks, strategy):
+    options = {"strategy": strategy, "backend": SlabBackend}
+    twins, steps = twins_on_device(lambda: Net(blocks), **options).train(1), []
 
     def note(module, *_):
         steps[-1].append(module.weight.data_ptr())

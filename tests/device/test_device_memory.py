@@ -58,7 +58,10 @@ def test_release_memory_leaves_only_the_shards(options):
 
 
 class Registered(TorchBackend):
-    registered = needs_own_memory = True
+    needs_own_memory = True
+
+    def step_finished(self):
+        self.register()
 
 
 @on_devices(2)

@@ -1,5 +1,6 @@
 """Gradients that travel in 16 bits, and reductions that go on behind the computation."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -50,6 +51,23 @@ def test_a_sum_of_microbatches_travels_in_fp32():
     assert reduced([1.0, 2.0**-12]) == (1 + 2**-12, [torch.float32])
 
 
+@pytest.mark.parametrize("last_syncs", [False, True])
+@on_devices(2)
+def test_ranks_that_summed_different_numbers_of_gradients_choose_one_collective(last_syncs):
+    def skipping(model, x, rank):
+        return model(x, [0, 2, 3] if rank == 0 else None).float().square().mean()
+
+    twins = twins_on_device(strategy="zero1", mp_policy=BF16)
+    twins.backward()
+    if last_syncs:  # The weights stay gathered, and rank 0 starts with no gradient for block 1.
+        twins.zero_grad()
+    twins.backward(skipping)
+    if last_syncs:
+        twins.model.set_requires_gradient_sync(True)
+        twins.backward()
+    twins.step()
+
+
 @on_devices(4)
 def test_the_all_to_all_can_be_turned_off():
     forget_slots(group=device_mesh().get_group())
@@ -83,11 +101,26 @@ def test_offloaded_gradients_accumulate_and_step_in_hooks(shape):
 
 
 @on_devices(2)
+def test_offloaded_gradients_keep_a_penalty_that_autograd_adds_meanwhile():
+    def penalized(model, x, _):
+        penalty = sum(each.square().sum() for each in model.parameters())
+        if model is twins.model:
+            penalty = penalty.full_tensor()
+        return penalty.to(DEVICE) + model(x).square().mean()
+
+    twins = twins_on_device(offload_policy=CPUOffloadPolicy())
+    for _ in range(2):
+        twins.backward(penalized)
+        twins.backward(penalized)
+        twins.step()
+
+
+@on_devices(2)
 def test_under_offload_the_host_waits_for_no_unit_during_backward():
     twins = twins_on_device(lambda: Net(6), offload_policy=CPUOffloadPolicy()).train(2)
-    guard = no_host_wait()
+    guard = contextlib.ExitStack()
     first, last = twins.model.blocks[0].norm, twins.model.head
-    last.register_full_backward_pre_hook(lambda *_: guard.__enter__())
-    first.register_full_backward_hook(lambda *_: guard.__exit__(None, None, None) and None)
+    last.register_full_backward_pre_hook(lambda *_: guard.enter_context(no_host_wait()))
+    first.register_full_backward_hook(lambda *_: guard.close())
     twins.backward(square_loss)
     twins.step()

@@ -5,13 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from device_harness import DevicePool, gpu, on_devices
+from device_harness import DEVICE, DevicePool, gpu, on_devices
 from device_training import train_unwatched, twins_on_device
 from fsdp_harness import Net, assert_same, square_loss
 from mfsdp_comm import TorchBackend
 from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import summary
 from mfsdp_fsdp2._device import streams
+from mfsdp_fsdp2._device.timing import DeviceWaits
 
 DELAY = 5_000_000  # cycles: on a real GPU, time enough for a missing wait to show
 
@@ -28,11 +29,20 @@ def slow_down(model):
         block.up.register_forward_pre_hook(lambda *_: gpu._sleep(DELAY))
 
 
+class SlabBackend(TorchBackend):
+    """Its slots are fixed, and start inside an allocation, as those of `nccl` do."""
+
+    def _allocate(self, nbytes, header):
+        return super()._allocate(nbytes + 512, header)[512:]
+
+
+@pytest.mark.parametrize("backend", [None, SlabBackend])
 @pytest.mark.parametrize("first", ["teacher", "student"])
 @pytest.mark.parametrize("options", [{}, {"reshard_after_forward": False}], ids=str)
 @on_devices(2)
-def test_a_teacher_on_a_side_stream_keeps_its_weights(options, first):
-    student, teacher = twins_on_device().train(1), twins_on_device(**options).train(2)
+def test_a_teacher_on_a_side_stream_keeps_its_weights(options, first, backend):
+    student = twins_on_device(backend=backend).train(1)
+    teacher = twins_on_device(backend=backend, **options).train(2)
     side, targets = gpu.Stream(), []
     slow_down(teacher.model if first == "teacher" else student.model)
 
@@ -109,13 +119,6 @@ def test_record_stream_keeps_a_weight_for_a_reader_on_another_stream():
     assert_same(copies[0], twins.plain.blocks[0].up.weight)
 
 
-class SlabBackend(TorchBackend):
-    """Its memory starts inside an allocation, as that of `nccl` does."""
-
-    def _allocate(self, nbytes, header):
-        return super()._allocate(nbytes + 512, header)[512:]
-
-
 @pytest.mark.parametrize("as_on_torch_2_11", [False, True])
 @on_devices(2)
 def test_record_stream_accepts_a_view_of_a_weight_inside_a_slab(as_on_torch_2_11):
@@ -170,3 +173,20 @@ def test_summary_counts_the_time_that_compute_stands_still():
     assert quick < 0.01
     assert slow == pytest.approx(cost["seconds"], abs=0.01)
     assert slow == pytest.approx(cost["collectives"], abs=0.01)
+
+
+@pytest.mark.simulated
+@on_devices(2)
+def test_until_the_total_is_read_a_sample_of_the_waits_stands_for_all():
+    import simulated_gpu
+
+    waits, count = DeviceWaits(torch.device(DEVICE)), 8000
+    with mock.patch.object(gpu, "Event", wraps=gpu.Event) as events:
+        cost = simulated_gpu.measure(
+            lambda: [waits.time(lambda: gpu._sleep(DELAY)) for _ in range(count)]
+        )
+    assert events.call_count < count / 4
+    total = waits.seconds()
+    assert total == pytest.approx(cost["seconds"], rel=0.1)
+    waits.time(lambda: gpu._sleep(DELAY))
+    assert waits.seconds() - total == pytest.approx(cost["seconds"] / count, rel=0.05)

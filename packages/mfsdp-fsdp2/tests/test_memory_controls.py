@@ -1,10 +1,13 @@
 """`memory_budget` and `release_memory`. tests/device checks them against the allocator."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import BF16, Net, Twins, forget_slots, mesh_2d, on_ranks, seeded, spy
 from mfsdp_comm import TorchBackend, shared_backend
+from mfsdp_comm.testing import RankPool
 from mfsdp_fsdp2 import fully_shard, release_memory, summary
 
 BLOCK_BYTES = 4 * sum(each.numel() for each in Net(1).blocks.parameters())
@@ -12,6 +15,12 @@ BLOCK_BYTES = 4 * sum(each.numel() for each in Net(1).blocks.parameters())
 
 class TwoToANode(TorchBackend):
     ranks_per_node = 2
+
+
+class OneReplicaSpansNodes(TorchBackend):
+    @property
+    def ranks_per_node(self):
+        return 2 if self.global_ranks[0] else 4
 
 
 def with_budget(model, budget, **options):
@@ -49,6 +58,19 @@ def test_a_small_budget_keeps_shards_within_the_node():
     twins = Twins(lambda: Net(5), with_budget, **options)
     assert "0 units kept gathered, 5 sharded within the node" in str(summary(twins.model))
     assert gathers_in_a_step(twins.train(2), TwoToANode).count(4) == 6  # only those of forward
+
+
+def test_replicas_that_straddle_nodes_differently_have_one_plan():
+    with contextlib.closing(RankPool(8)) as pool:
+        pool.run(train_on_unlike_nodes)
+
+
+def train_on_unlike_nodes():
+    options = {"backend": OneReplicaSpansNodes, "mesh": mesh_2d()}
+    twins = Twins(lambda: Net(3), with_budget, budget=2 * BLOCK_BYTES, **options)
+    plan = summary(twins.model).memory_plan
+    assert "1 units kept gathered, 0 sharded within the node" in plan
+    assert summary(twins.train(2).model).memory_plan == plan
 
 
 @pytest.mark.parametrize("options", [{}, {"mp_policy": BF16}, {"strategy": "zero2"}], ids=str)

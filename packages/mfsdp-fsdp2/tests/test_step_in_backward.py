@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import (
+    Block,
     Net,
     Twins,
     assert_same_rows,
@@ -79,8 +80,10 @@ def test_hooks_run_before_backward_reaches_the_first_block():
     last = twins.model.blocks[-1].up.weight
     last.register_post_accumulate_grad_hook(lambda _: events.append("hook"))
     twins.model.blocks[0].up.register_full_backward_pre_hook(lambda *_: events.append("first"))
-    twins.train(2)
-    assert events == ["hook", "first"] * 2
+    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        twins.evaluate(mode)
+        twins.train(1)
+    assert events == ["hook", "first"] * 3
 
 
 class Reentrant(Net):
@@ -91,6 +94,28 @@ class Reentrant(Net):
         for index in (3, 0, 1, 2, 3):
             x = checkpoint(self.blocks[index], x, use_reentrant=True)
         return self.head(x)
+
+
+class FirstUseCheckpointed(Net):
+    """The nested backward begins only after block 3's plain use has been reduced."""
+
+    def forward(self, x):
+        x = checkpoint(self.blocks[3], self.first(x), use_reentrant=True)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class Detachable(Block):
+    def forward(self, x):
+        if self.training:
+            return super().forward(x)
+        return x + torch.tanh(x @ self.up.weight.detach().t()) @ self.down.weight.detach().t()
+
+
+def detached_and_plain(model, x, _):
+    """The first forward gives the blocks no gradient, but its backward reads their weights."""
+    return model.eval()(x).square().mean() + model.train()(x + 1).square().mean()
 
 
 class OneRankSkipsALayer(Net):
@@ -105,6 +130,8 @@ CASES = {
     "a block runs twice": (Net, lambda model, x, _: model(x, [3, 0, 1, 2, 3]).square().mean()),
     "two forwards": (Net, lambda model, x, _: (model(x) * model(x + 1)).mean()),
     "reentrant checkpoints": (Reentrant, square_loss),
+    "a checkpoint before a plain use": (FirstUseCheckpointed, square_loss),
+    "a forward on detached weights": (lambda: Net(4, Detachable), detached_and_plain),
     "one rank skips a layer": (
         OneRankSkipsALayer,
         lambda model, x, rank: model(x, rank == 0).square().mean(),

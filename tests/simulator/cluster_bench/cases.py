@@ -20,7 +20,10 @@ class Case:
     tokens: int  # on each rank
     recompute: bool = False
     offload: bool = False
-    root_options: dict = field(default_factory=dict)  # for mfsdp alone
+    # The rest is for mfsdp alone.
+    root_options: dict = field(default_factory=dict)
+    mxfp8_blocks: bool = False
+    adamw8bit: bool = False
 
 
 LLAMA_8B = Shape(width=4096, ffn=14336, kv_width=1024, vocabulary=128256, layers=32)
@@ -39,5 +42,8 @@ CASES = {
     "8b-64-slow-budget": Case(
         (64,), NIC_100G, LLAMA_8B, 4096, root_options={"memory_budget": 8 << 30}
     ),
+    "8b-node-mxfp8": Case((8,), NIC_400G, LLAMA_8B, 8192, mxfp8_blocks=True),
+    "8b-64-slow-mxfp8": Case((64,), NIC_100G, LLAMA_8B, 4096, mxfp8_blocks=True),
+    "8b-node-adamw8bit": Case((8,), NIC_400G, LLAMA_8B, 8192, adamw8bit=True),
 }
 ENGINES = ("floor", "fsdp2", "mfsdp")

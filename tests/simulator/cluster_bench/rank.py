@@ -25,17 +25,20 @@ WARM_UP_STEPS = 3
 
 
 def shard(model, engine, case, options, root_options):
-    fully_shard = fsdp.fully_shard
+    fully_shard, block_options = fsdp.fully_shard, {}
     if engine == "mfsdp":
-        from mfsdp_fsdp2 import fully_shard
+        from mfsdp_fsdp2 import MXFP8, fully_shard
+
+        block_options = {"quantize": MXFP8()} if case.mxfp8_blocks else {}
     names = ("replicate", "shard")[-len(case.mesh) :]
     options = {
         "mesh": init_device_mesh("sim", case.mesh, mesh_dim_names=names),
         "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32),
         "offload_policy": fsdp.CPUOffloadPolicy() if case.offload else fsdp.OffloadPolicy(),
     } | options
-    for module in (model.embedding, *model.blocks):
-        fully_shard(module, **options)
+    fully_shard(model.embedding, **options)
+    for block in model.blocks:
+        fully_shard(block, **options, **block_options)
     if engine == "mfsdp":
         options |= case.root_options | root_options
     fully_shard(model, **options)
@@ -61,7 +64,12 @@ def make_step(engine, case, options, root_options):
         parameters = leave_whole(model, case)
     else:
         parameters = shard(model, engine, case, options, root_options)
-    optimizer = torch.optim.AdamW(parameters, fused=True)
+    if engine == "mfsdp" and case.adamw8bit:
+        from mfsdp_fsdp2.optim import AdamW8bit
+
+        optimizer = AdamW8bit(parameters)
+    else:
+        optimizer = torch.optim.AdamW(parameters, fused=True)
     tokens = torch.zeros(1, case.tokens, dtype=torch.long, device="sim")
 
     def step(mark=lambda name: None):

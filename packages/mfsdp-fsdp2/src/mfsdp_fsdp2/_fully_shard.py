@@ -26,7 +26,7 @@ from ._setup.managed_modules import ManagedModules
 from ._state.quantize import Quantize
 from ._state.settings import Settings
 from ._state.strategy import Strategy
-from ._state.unit import Unit
+from ._state.unit import Unit, units_in
 
 _Modules = TypeVar("_Modules", bound="nn.Module | Sequence[nn.Module]")
 _PRECISION_FIELDS = ("param_dtype", "reduce_dtype", "output_dtype", "cast_forward_inputs")
@@ -142,6 +142,9 @@ def fully_shard(
         plain: type = type(each)
         each.__class__ = sharded_class(plain)
     watch_optimizers()
+    if memory_budget:  # now, so that `summary` knows the plan before the first forward
+        units = [inner for each in modules for inner in units_in(each)]
+        runtime.run(unit.root, unit.root.survey_nodes, unit, units)
     return module
 
 

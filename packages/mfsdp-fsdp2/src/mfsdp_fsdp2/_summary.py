@@ -93,7 +93,8 @@ def _has_budget(unit: Unit) -> bool:
 def _memory_plan(top: Unit) -> str:
     """Before the first forward, the plan that it will make."""
     units = dict.fromkeys(each for module in top.modules() for each in units_in(module))
-    return str(locate(top)[1].budget or plan_budget(list(units), top.settings.memory_budget or 0))
+    root, budget = locate(top)[1], top.settings.memory_budget or 0
+    return str(root.budget or plan_budget(list(units), budget, root.budget_uses_nodes))
 
 
 def _listed(words: Iterable[str]) -> str:

@@ -31,6 +31,7 @@ require_names(
     torch._C._get_accelerator
     torch._C._get_dispatch_mode
     torch._C._is_alias_of
+    torch._C._is_fwd_grad_enabled
     torch._C._is_torch_function_all_disabled
     torch._C._len_torch_dispatch_stack
     torch._C._set_grad_enabled

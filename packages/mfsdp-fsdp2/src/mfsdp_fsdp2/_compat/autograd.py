@@ -19,6 +19,11 @@ def in_backward() -> bool:
     return graph_task_id() != NO_GRAPH_TASK
 
 
+def in_custom_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running, as in a reentrant checkpoint."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def after_graph_task(callback: Callable[[], None]) -> None:
     """Run `callback` when the running backward ends. If that raises, it is dropped instead."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -49,13 +49,14 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
     """For each group that trains, a bit for each parameter that got a gradient on any rank.
 
     It also compares the groups' settings, and tells each gradient if any rank has more to reduce,
-    or hooks that wait for it.
+    or hooks that wait for it. A rank may have skipped a unit in a backward that needed no
+    collective, so all take the highest count of addends, which chooses the next collective.
     """
     gradients = [group.gradient for group in groups if group.gradient]
     mine = 0
     for each in reversed(gradients):
-        flags = each.holds_unreduced | each.has_news << 1 | each.has_hooks << 2
-        mine = (mine << len(each.parameters) | each.used) << 3 | flags
+        flags = _mask([each.holds_unreduced, each.has_hooks, each.addends > 0, each.addends > 1])
+        mine = (mine << len(each.parameters) | each.used) << 4 | flags
     # Hashes of integers and floats, unlike those of strings, are equal in all processes.
     digest = hash(tuple(group.fingerprint() for group in groups))
     mask = _union(mesh, mine, tag, digest, waits)
@@ -67,10 +68,11 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
     used = []
     for each in gradients:
         if mask & 1:
-            each.mark_unreduced(is_news=bool(mask & 2))
-        each.set_awaited(bool(mask & 4))
-        used.append(mask >> 3 & (1 << len(each.parameters)) - 1)
-        mask >>= 3 + len(each.parameters)
+            each.mark_unreduced()
+        each.set_awaited(bool(mask & 2))
+        each.set_addends((mask & 0b1100).bit_count())
+        used.append(mask >> 4 & (1 << len(each.parameters)) - 1)
+        mask >>= 4 + len(each.parameters)
     return used
 
 

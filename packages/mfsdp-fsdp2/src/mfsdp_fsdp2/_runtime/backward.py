@@ -27,6 +27,11 @@ class _Finishing:
 
     def __init__(self) -> None:
         self._is_nested = False
+        self._has_more: dict[Gradient, bool] = {}  # whether its unit's backward may run again
+
+    def note_call(self, gradient: Gradient, unit: Unit) -> None:
+        if gradient.is_awaited:
+            self._has_more[gradient] = unit.may_run_backward
 
     def note_nested_backward(self) -> None:
         """Within one backward a parameter gets one gradient, but nested ones may each add more."""
@@ -35,7 +40,9 @@ class _Finishing:
     def finish(self, gradient: Gradient) -> None:
         gradient.finish_reduction()
         is_ready = gradient.is_awaited and gradient.state is GradientState.REDUCED
-        if is_ready and agreement.is_final(gradient, self._is_nested):
+        if is_ready and agreement.is_final(
+            gradient, self._is_nested or self._has_more.get(gradient, True)
+        ):
             gradient.publish_early()
 
 
@@ -132,6 +139,7 @@ class BackwardPass:
         unit, settings = call.unit, call.unit.settings
         self._note_stream(unit)
         unit.end_call(call)
+        unit.note_backward(call)
         self._open.remove(call)
         if creates_graph:  # that graph carries no hooks of ours
             unit.pin(Pin.DOUBLE_BACKWARD)
@@ -146,6 +154,7 @@ class BackwardPass:
         unit.collect_gradients()
         for gradient in gradients:
             gradient.mark_unreduced()
+            self._finishing.note_call(gradient, unit)
         if settings.strategy.syncs_gradients:
             self._reductions.add(gradients, settings.max_reductions)
             for gradient in gradients:

@@ -75,6 +75,8 @@ class ForwardPass:
                     skipped.reshard_if_idle()  # it was prefetched in vain
             unit.start_gather()  # before the prefetch, which would take its slot
             self._prefetch_after(unit)
+        if not grad_enabled and compat.in_custom_function():
+            unit.expect_recomputation()
         unit.unshard()
         running = _Running(unit, self._tape.record_entry(unit) if grad_enabled else None)
         self._running.append(running)
@@ -94,8 +96,11 @@ class ForwardPass:
             runtime.interrupt(root)
             self._pop()
         call = self._pop()
+        trains = call is not None and call.exit is not None
+        if trains and not self.is_recomputation:
+            unit.expect_backward(call)
         if not self.is_recomputation and not unit.is_running:
-            _pin_after_forward(unit, trains=call is not None and call.exit is not None)
+            _pin_after_forward(unit, trains)
         unit.reshard_if_idle()
         # Unit by unit, so that the next activations reuse the memory at once.
         for gradient in () if self.is_recomputation else unit.gradients():

@@ -13,7 +13,7 @@ from .._device.ordering import LastStream, is_capturing
 from .._device.slots import SlotPool
 from .._device.streams import Streams
 from .._device.timing import Waits, waits_for
-from .._setup.budget import BudgetPlan, plan_budget
+from .._setup.budget import BudgetPlan, nodes_are_alike, plan_budget
 from .._setup.materialization import check_materialized, share_new_buffers
 from .._setup.model_index import ChangeDetector, ModelIndex
 from .._setup.slot_plan import plan_slots
@@ -41,6 +41,7 @@ class Root:
         self.schedule = Schedule()
         self.pools: dict[Backend, SlotPool] = {}
         self.budget: BudgetPlan | None = None
+        self.budget_uses_nodes = False
         self.lookahead = 1  # how many units a forward gathers ahead
         # For each pool: how often it had been emptied at the last plan, and whether that trained.
         self._planned: dict[Backend, tuple[int, bool]] = {}
@@ -64,6 +65,11 @@ class Root:
     def invalidate(self) -> None:
         """Have the next forward set the model up again."""
         self._changes = None
+
+    def survey_nodes(self, top: Unit, units: list[Unit]) -> None:
+        """Find out whether a memory budget may buy shards within a node. Collective."""
+        if top.settings.memory_budget and top.mesh.axes:
+            self.budget_uses_nodes = nodes_are_alike(units, top.mesh.control)
 
     def wait_before_next_forward(self, event: Any) -> None:
         self._post_optimizer_event = event
@@ -239,15 +245,20 @@ class Root:
                 self.pools[backend] = resources.pool(backend)
         if self._suffix is None:
             self._suffix = resources.model_suffix(top.mesh.control)
-        self._spend_budget(index.units, top.settings.memory_budget)
+        self._spend_budget(top, index.units)
         for unit in index.units:
             unit.prepare([self._context_for(unit, group) for group in unit.groups], on_gradient)
         agreement.share_hooks(self.groups(), _SET_UP)
         self._planned = {}
         self._changes = ChangeDetector(index)
 
-    def _spend_budget(self, units: list[Unit], budget: int | None) -> None:
-        plan = plan_budget(units, budget) if budget else BudgetPlan(0)
+    def _spend_budget(self, top: Unit, units: list[Unit]) -> None:
+        plan = BudgetPlan(0)
+        if budget := top.settings.memory_budget:
+            self.survey_nodes(top, units)
+            plan = plan_budget(units, budget, self.budget_uses_nodes)
+            cure = "Give every rank units of the same sizes and settings, or drop memory_budget."
+            top.mesh.control.agree([("the plan of memory_budget", str(plan))], _SET_UP, cure)
         self.budget = None if budget is None else plan
         for index, unit in enumerate(units):
             is_kept, within_node = index in plan.kept, index in plan.within_node

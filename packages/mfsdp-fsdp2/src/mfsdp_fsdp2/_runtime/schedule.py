@@ -14,7 +14,7 @@ _clock = itertools.count()  # orders tapes, also those of different runtimes
 class Call:
     """One run of a unit's forward, with gradients enabled."""
 
-    __slots__ = ("exit", "is_first", "unit")
+    __slots__ = ("__weakref__", "exit", "is_first", "unit")
 
     def __init__(self, unit: Unit, is_first: bool) -> None:
         self.unit = unit

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mfsdp_comm.control import Control
+
 from .._integers import ceil_div
 from .._state.group import Group
 from .._state.parts import largest_part
@@ -32,7 +34,14 @@ class BudgetPlan(NamedTuple):
         )
 
 
-def plan_budget(units: Sequence[Unit], budget: int) -> BudgetPlan:
+def nodes_are_alike(units: Sequence[Unit], control: Control) -> bool:
+    """Replicas may straddle nodes differently, and yet must have one plan. Collective."""
+    groups = [group for unit in units for group in unit.groups]
+    sizes = tuple(group.settings.node_ranks(group.mesh) or 0 for group in groups)
+    return control.union(0, "the nodes for memory_budget", hash(sizes)) is not None
+
+
+def plan_budget(units: Sequence[Unit], budget: int, uses_nodes: bool) -> BudgetPlan:
     """Later units come first: backward needs them soonest, with the least to hide their gathers."""
     whole = {
         index: sum(group.weight_format().nbytes + _ROUNDING for group in unit.groups)
@@ -42,7 +51,7 @@ def plan_budget(units: Sequence[Unit], budget: int) -> BudgetPlan:
     left = budget
     # A shard within the node spares the network a gather, for a fraction of the unit's bytes.
     within_node: dict[int, int] = {}
-    for index in whole:
+    for index in whole if uses_nodes else ():
         cost = sum(map(_node_shard_bytes, units[index].groups))
         if 0 < cost <= left:
             within_node[index], left = cost, left - cost

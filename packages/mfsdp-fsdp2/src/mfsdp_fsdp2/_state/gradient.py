@@ -65,10 +65,10 @@ class Gradient:
         self.state = _REDUCED
         self.is_lost = False  # interrupted outside a backward, and waiting for `discard`
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
-        self.has_news = False  # whether one has come since the last `mark_unreduced`
         self.is_awaited = False  # by a post-accumulate hook, on any rank
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
         self._addends = 0  # the most that any rank may have summed since the last reduction
+        self._has_news = False  # whether a gradient has come since they were counted
         self._scattered: DBuffer | None = None
         self._lease, self._shard_lease = Lease(context.pool), Lease(context.pool)
         self._reduction: InFlight | None = None
@@ -112,6 +112,14 @@ class Gradient:
         """Whether this rank has sent a gradient for every parameter, in this backward."""
         return self.used == (1 << len(self.parameters)) - 1 and not self._unreduced
 
+    @property
+    def addends(self) -> int:
+        """At most how many gradients this rank has summed since the last reduction."""
+        return self._addends + self._has_news
+
+    def set_addends(self, count: int) -> None:
+        self._addends, self._has_news = count, False
+
     def set_awaited(self, is_awaited: bool) -> None:
         self.is_awaited = is_awaited
 
@@ -148,18 +156,17 @@ class Gradient:
             if gradient.requires_grad or gradient.is_sparse or parameter.model_parallel:
                 gradient = parameter.piece_gradient(gradient.detach())
             self.used |= 1 << index
-            self.has_news = True
+            self._has_news = True
             if (earlier := self._unreduced.get(index)) is not None:
                 dtype = torch.promote_types(earlier.dtype, self._reducer.dtype)
                 gradient = earlier.to(dtype).add_(gradient)
             self._unreduced[index] = gradient
 
-    def mark_unreduced(self, is_news: bool = True) -> None:
-        """Call on every rank when any of them may hold a gradient; `is_news` if a further one."""
+    def mark_unreduced(self) -> None:
+        """Call on every rank when any of them may have accumulated a gradient."""
         self.finish_reduction()
         self._move(_UNREDUCED)
-        self._addends += is_news
-        self.has_news = False
+        self.set_addends(self._addends + 1)
 
     def start_reduction(self, completely: bool = False) -> None:
         """Start the move that the strategy asks for, or else the whole way. Collective."""
@@ -255,7 +262,8 @@ class Gradient:
             _wait(self._shard_lease, self._second_stage)
         finally:
             self._reduction = self._second_stage = None
-            self._addends, self.has_news = 0, False
+            self.set_addends(0)
+            self.sharded.drop_pending()
             self._forget_incomplete()
             self._release_slots()
         self.sharded.reopen()

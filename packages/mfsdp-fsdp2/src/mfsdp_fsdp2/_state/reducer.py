@@ -111,7 +111,9 @@ class SlotReducer:
         return partial(self._reduce_shard, self._shard_in(shard_slot), goal)
 
     def store(self, reduction: InFlight) -> None:
-        if not self._offloads:  # or the second stage has
+        if self._offloads:  # the second stage has started it
+            self.sharded.add_pending()
+        else:
             traced("store", self.tag, self._store, reduction)
 
     def _plan_narrow(self) -> NarrowScatter | None:

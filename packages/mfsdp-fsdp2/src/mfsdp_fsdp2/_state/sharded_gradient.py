@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from mfsdp_comm import DBuffer
@@ -12,7 +12,6 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
-from .._device.ordering import current_stream
 from .._tensor import ShardedDTensor
 from .main_weight import Shard
 from .parameter import ManagedParameter
@@ -60,7 +59,8 @@ class ShardedGradient:
         self._dtype = parameters[0].sharded.dtype
         self._buffer: _Buffer | None = None
         self._is_freed = False
-        self._download: torch.Stream | None = None  # whose copies to the buffer may be in flight
+        self._download: Any = None  # the event after the last copy to the host
+        self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # targets, and their addends
         self.is_uninitialized = True  # whatever the buffer holds counts as zeros
         self.is_deferred = False  # reading a `.grad` first runs the reduction that it waits for
 
@@ -91,6 +91,17 @@ class ShardedGradient:
         if self._download is not None:
             self._download.synchronize()
             self._download = None
+        while self._pending:
+            target, addend = self._pending.pop()
+            target.add_(addend)
+
+    def add_pending(self) -> None:
+        """Under offload, finish an `add` to earlier gradients, and free its host memory."""
+        if self._pending:
+            self.wait_for_download()
+
+    def drop_pending(self) -> None:
+        self._pending = []
 
     def reopen(self) -> Sequence[int]:
         """Get ready for more gradients. Returns the indices of those that the user cleared."""
@@ -116,19 +127,14 @@ class ShardedGradient:
         else:
             rows = [each.local_rows(reduced) for each in self._parameters]
             pairs = zip(shard.locals, rows, strict=True)
-        offloads = self._settings.offload and self._mesh.has_streams
-        if offloads:
-            self._download = current_stream(self._mesh.device)
-        for target, source in pairs:
-            if not offloads:
-                self._add(target, source, scale)
-                continue
-            # The device does the arithmetic, so the host neither waits nor passes over its memory.
-            staged = torch.empty_like(target, device=source.device)
-            if not self.is_uninitialized:
-                staged.copy_(target, non_blocking=True)
-            self._add(staged, source, scale)
-            target.copy_(staged, non_blocking=True)
+        if self._settings.offload and self._mesh.has_streams:
+            self._start_download(pairs, scale)
+        else:
+            for target, source in pairs:
+                if self.is_uninitialized:
+                    _write_scaled(target, source, scale)
+                else:
+                    target.add_(source, alpha=scale)
         self.is_uninitialized = False
 
     def publish(self, used: int, complete: Callable[[], None] | None) -> None:
@@ -156,6 +162,7 @@ class ShardedGradient:
 
     def invalidate(self) -> None:
         """After a reduction was cut short, make each of these `.grad` tensors raise when read."""
+        self.drop_pending()
         if self._buffer is not None:
             self._resume(self._buffer)
             for tensor in self._buffer.tensors:
@@ -163,13 +170,19 @@ class ShardedGradient:
         self._buffer, self._is_freed = None, False
         self.is_uninitialized, self.is_deferred = True, False
 
-    def _add(self, target: torch.Tensor, source: torch.Tensor, scale: float) -> None:
-        if not self.is_uninitialized:
-            target.add_(source, alpha=scale)
-        elif source.dtype == target.dtype:
-            torch.mul(source, scale, out=target)
-        else:
-            target.copy_(source).mul_(scale)  # scaled in the main weight's precision
+    def _start_download(
+        self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], scale: float
+    ) -> None:
+        """The device scales, so for a first gradient the host neither waits nor computes."""
+        for target, source in pairs:
+            scaled, landing = torch.empty_like(target, device=source.device), target
+            _write_scaled(scaled, source, scale)
+            # Autograd may be adding a penalty's gradient to `.grad`, which a copy would overwrite.
+            if not self.is_uninitialized:
+                landing = torch.empty_like(target, pin_memory=self._settings.pin_memory)
+                self._pending.append((target, landing))
+            landing.copy_(scaled, non_blocking=True)
+        self._download = torch.get_device_module(self._mesh.device).current_stream().record_event()
 
     def _allocated(self) -> _Buffer:
         if self._buffer is None:
@@ -212,6 +225,13 @@ class ShardedGradient:
                 new.adopt(index, tensor)
             elif was_deferred and self._parameters[index].sharded.grad is not tensor:
                 tensor._defer(_refuse_discarded)
+
+
+def _write_scaled(target: torch.Tensor, source: torch.Tensor, scale: float) -> None:
+    if source.dtype == target.dtype:
+        torch.mul(source, scale, out=target)
+    else:
+        target.copy_(source).mul_(scale)  # scaled in the main weight's precision
 
 
 def _refuse_discarded() -> NoReturn:

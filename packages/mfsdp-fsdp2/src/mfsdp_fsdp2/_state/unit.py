@@ -77,6 +77,8 @@ class Unit:
         self.root: Any = None  # the runtime's state of the model, for while this unit is outermost
         self.runtime: Any = None
         self._calls: set[object] = set()  # the forwards and backwards that are running
+        self._awaiting_backward: weakref.WeakSet[object] = weakref.WeakSet()  # graphs hold these
+        self._may_be_recomputed = False
         self._parent: weakref.ref[Unit] | None = None
         self._forward_prefetch: list[weakref.ref[Unit]] = []
         self._backward_prefetch: list[weakref.ref[Unit]] = []
@@ -274,6 +276,21 @@ class Unit:
         return True in [weight.is_viewed_by(local) for weight in self.weights]
 
     # Its gradients
+
+    @property
+    def may_run_backward(self) -> bool:
+        """Whether some forward may yet need its weights, or add to its gradients."""
+        return self._may_be_recomputed or bool(self._awaiting_backward)
+
+    def expect_backward(self, call: object) -> None:
+        self._awaiting_backward.add(call)
+
+    def expect_recomputation(self) -> None:
+        """Nothing tells when the last one has run, so this holds for good."""
+        self._may_be_recomputed = True
+
+    def note_backward(self, call: object) -> None:
+        self._awaiting_backward.discard(call)
 
     def note_gradient(self, task: int) -> bool:
         """Autograd has made a gradient. Returns whether it is the first to wait, in this task."""

@@ -51,7 +51,7 @@ def encode_squares(values: torch.Tensor, coded: Coded, dither: float) -> None:
     needed = torch.frexp(((top - bottom) // 254).float()).exponent
     shift = needed.clamp_(_FINEST_SHIFT, _COARSEST_SHIFT)
     first = torch.maximum(bottom >> shift, (top >> shift) - 254)
-    nudge = int(dither * 2**_COARSEST_SHIFT) >> (_COARSEST_SHIFT - shift)
+    nudge = shift.new_full((), int(dither * 2**_COARSEST_SHIFT)) >> (_COARSEST_SHIFT - shift)
     coded.codes.copy_((bits + nudge).bitwise_right_shift_(shift).sub_(first).clamp_(0, 255))
     coded.scales.copy_((first << shift) + shift)
 
