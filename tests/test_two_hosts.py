@@ -206,3 +206,21 @@ def test_hsdp_with_shm_inside_hosts_and_gloo_between(hosts):
 def test_hsdp_under_stock_fsdp2(hosts):
     outputs = ["shm (0, 1)"] * 2 + ["shm (2, 3)"] * 2
     assert hosts.run("train_hsdp_under_stock_fsdp2") == ([0] * 4, outputs)
+
+
+@pytest.mark.skipif(not shutil.which("tc"), reason="cannot limit a link without tc")
+@pytest.mark.usefixtures("hosts")  # which skips where there are no namespaces
+def test_the_benchmark_trains_over_a_limited_link_of_its_own():
+    options = "--two-hosts 2 --workload many-small --layers 2 --steps 2 --json"
+    engines = "--engine ddp --engine mfsdp"
+    command = [Path(sys.executable).with_name("mfsdp-fsdp2"), "bench", *options.split()]
+    done = subprocess.run(command + engines.split(), capture_output=True, text=True, timeout=240)
+    if "qdisc" in done.stderr:
+        pytest.skip("this kernel has no tbf queue")
+    assert done.returncode == 0, done.stderr
+    assert "losses agree" in done.stderr
+    (result,) = json.loads(done.stdout)["workloads"]
+    assert [row["backend"] for row in result["engines"]] == ["gloo", "torch"]
+    root, blocks = 2 * 512 * 64, 2 * (4 * 64 * 64 + 3 * 64 * 176)
+    assert result["link"]["step_bytes"] == 4 * (2 * root + 3 * blocks) // 2
+    assert result["link"]["bytes_per_second"] > 0

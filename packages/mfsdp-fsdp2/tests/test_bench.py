@@ -17,6 +17,7 @@ from mfsdp_fsdp2._bench.growth import Depth, Sharding, format_depths, format_sha
 from mfsdp_fsdp2._bench.measure import Measurement, rounds_within
 from mfsdp_fsdp2._bench.memory import IS_MEASURABLE
 from mfsdp_fsdp2._bench.report import compare, format_table
+from mfsdp_fsdp2._bench.two_hosts import Link
 from mfsdp_fsdp2._bench.workloads import WORKLOADS
 from mfsdp_fsdp2._cli import main
 
@@ -214,3 +215,14 @@ def test_growth_tables_give_the_deep_model_over_the_shallow_one():
     assert ["growth", "9.5", "11.0"] in rows
     assert ["mfsdp", "1.50", "300"] in rows
     assert "7,000 meta parameters for 1,024 fake ranks" in text
+
+
+@pytest.mark.parametrize("other", ["--ranks=4", "--fake-ranks=2", "--backend=shm"])
+def test_two_hosts_refuses_options_that_it_would_ignore(other):
+    result = bench("--two-hosts=0.7", other)
+    assert result.exit_code == 2 and "leave out" in " ".join(result.output.split())
+
+
+def test_a_slow_link_reports_the_share_that_it_came_to():
+    assert Link(100e6, 50e6).describe(floor_ms=4000).endswith("in 50% of the floor's step")
+    assert "unlimited" in Link(100e6, None).describe(floor_ms=4000)

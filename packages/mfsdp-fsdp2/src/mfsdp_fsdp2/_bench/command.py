@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import click
 from mfsdp_comm.bench_support import Cluster, options
 
-from .engines import ENGINES, MFSDP, STOCK
+from .engines import ENGINES, FLOOR, MFSDP, STOCK
 from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR, measure
 from .rank import Job
 from .report import Comparison, compare, format_table, headline, setting
@@ -112,7 +112,8 @@ def bench(
         if not as_json:
             cluster.echo(f"\n{format_table(comparisons[-1])}")
             if links:
-                cluster.echo(str(links[workload.name]))
+                times = {row.engine: row.step_ms for row in comparisons[-1].engines}
+                cluster.echo(links[workload.name].describe(times.get(FLOOR.name)))
     if as_json:
         workloads = [asdict(comparison) for comparison in comparisons]
         for entry, link in zip(workloads, links.values(), strict=False):

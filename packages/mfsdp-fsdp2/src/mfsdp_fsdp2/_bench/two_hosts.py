@@ -31,12 +31,14 @@ class Link:
     step_bytes: int  # What a step's gathers and reductions send each way.
     bytes_per_second: float | None  # None if there is no limit.
 
-    def __str__(self) -> str:
-        rate = self.bytes_per_second
+    def describe(self, floor_ms: float | None) -> str:
+        """With the share that it came to, since a machine's speed drifts after the rate is set."""
+        rate, sent = self.bytes_per_second, f"{self.step_bytes / 1e6:,.1f} MB each way"
         speed = "an unlimited link" if rate is None else f"a link of {rate / 1e6:,.1f} MB/s"
-        return (
-            f"two hosts on {speed}; a sharded step sends {self.step_bytes / 1e6:,.1f} MB each way"
-        )
+        text = f"two hosts on {speed}; a sharded step sends {sent}"
+        if rate is None or floor_ms is None:
+            return text
+        return f"{text}, in {1000 * self.step_bytes / rate / floor_ms:.0%} of the floor's step"
 
 
 def measure_on_two_hosts(
