@@ -60,6 +60,7 @@ def test_ranks_that_summed_different_numbers_of_gradients_choose_one_collective(
     twins = twins_on_device(strategy="zero1", mp_policy=BF16)
     twins.backward()
     if last_syncs:  # The weights stay gathered, and rank 0 starts with no gradient for block 1.
+        twins.assert_gradients()
         twins.zero_grad()
     twins.backward(skipping)
     if last_syncs:

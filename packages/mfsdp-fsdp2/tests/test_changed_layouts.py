@@ -50,14 +50,14 @@ def write(name):
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 13), reason="The files hold a DeviceMesh of torch 2.13")
-@pytest.mark.parametrize("max_lanes, assign", [(None, False), (None, True), (2, False)])
+@pytest.mark.parametrize("expert_lanes, assign", [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(4)
-def test_weights_and_optimizer_state_resume(name, max_lanes, assign):
+def test_weights_and_optimizer_state_resume(name, expert_lanes, assign):
     weights, state = torch.load(io.BytesIO(lzma.decompress(path(name).read_bytes())))
-    model, plain = build(max_lanes=max_lanes), build(sharded=False)
+    model, plain = build(expert_lanes=expert_lanes), build(sharded=False)
     is_unchanged = weights["0.3"].placements == model.get_parameter("0.3").placements
-    assert is_unchanged == (max_lanes == 2)
+    assert is_unchanged != expert_lanes
     model.load_state_dict(weights, assign=assign)
     ours, theirs = (OPTIMIZERS[name](each.parameters(), lr=0.1) for each in (model, plain))
     ours.load_state_dict(state)

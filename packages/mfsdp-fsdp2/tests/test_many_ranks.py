@@ -173,7 +173,7 @@ def within_experts(parameter):
 @pytest.mark.parametrize(
     "shapes, ranks, options, advice, cured_ranks, cure",
     [
-        (MIXTRAL, 8, {"max_lanes": 2}, "max_lanes=3", 8, {"max_lanes": 3}),
+        (MIXTRAL, 8, {"expert_lanes": False}, "max_lanes=3", 8, {"max_lanes": 3}),
         (MIXTRAL, 64, {}, "Shard(1) if p.ndim == 3", 64, {"shard_placement_fn": within_experts}),
         (LLAMA, 512, {"placement": BlockAtomic(128)}, "smaller blocks", 512, {}),
         ([(8, 2**22)], 64, {}, "fewer ranks", 8, {}),

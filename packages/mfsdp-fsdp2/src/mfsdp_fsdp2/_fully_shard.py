@@ -47,9 +47,10 @@ def fully_shard(
     strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
     spread_optimizer: bool = False,
     quantize: BlockFormat | Quantize | None = None,
-    max_lanes: int | None = None,
+    max_lanes: int = 2,
     owner_cost: Callable[[str, tuple[int, ...]], float] | None = None,
     memory_budget: int | None = None,
+    expert_lanes: bool = True,
 ) -> _Modules:
     """Shard the parameters of `module`, or of a list of modules, over the ranks of `mesh`.
 
@@ -69,11 +70,12 @@ def fully_shard(
             optimizer state over all ranks rather than over each replica.
         quantize: Gather matrices as `MXFP8()` or `BlockFP8()`; `Quantize` adds options.
         max_lanes: How many buffers, and so collectives, a group may use to avoid padding.
-            By default two, or more for stacked experts that two would pad more than FSDP2 does.
         owner_cost: Balances the owners of `TensorAtomic` parameters, given a name and a shape.
             By default their sizes do; `optim.muon_cost` suits Muon.
         memory_budget: On the outermost module only: how many more bytes each rank may use, to
             gather less in backward. `summary` prints how they are spent.
+        expert_lanes: While `max_lanes` is 2, let stacked experts take more lanes if two would pad
+            them more than FSDP2 does.
     """
     mesh = mesh or default_mesh()
     opener = functools.partial(open_mesh, backend=backend, spread=spread_optimizer)
@@ -99,7 +101,7 @@ def fully_shard(
                 backend=backend,
                 post_forward_size=post_forward_size,
                 quantize=quantize,
-                max_lanes=max_lanes,
+                max_lanes=None if expert_lanes and max_lanes == 2 else max_lanes,
                 owner_cost=owner_cost,
                 memory_budget=memory_budget,
             )
@@ -118,6 +120,7 @@ def fully_shard(
             "strategy": strategy,
             "max_lanes": max_lanes,
             "memory_budget": memory_budget,
+            "expert_lanes": expert_lanes,
             "spread_optimizer": spread_optimizer,
             "quantize": settings.quantize and settings.quantize.format,
         }
