@@ -1,11 +1,14 @@
 """The methods that FSDP2 gained after torch 2.13, where streams matter."""
 
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 from device_harness import DEVICE, device_mesh, gpu, on_devices
 from fsdp_harness import BF16, Twins
 from mfsdp_comm import TorchBackend
 from mfsdp_fsdp2 import CPUOffloadPolicy
+from mfsdp_fsdp2._state.unsharded_weight import UnshardedWeight
 from test_newer_fsdp2 import accumulate, weighted_by_owner
 
 
@@ -24,8 +27,18 @@ def test_gathers_run_on_the_stream_that_was_asked_for(options):
     Watched.streams = streams = []
     twins = Twins(device=DEVICE, backend=Watched, **options)
     side, current = twins.model.get_all_gather_copy_in_stream(), gpu.current_stream()
-    twins.train(1)
-    assert side != current and streams and all(each == side for each in streams)
+    copy_in, copy_streams = UnshardedWeight._copy_in, []
+
+    def watched_copy_in(*arguments):
+        copy_streams.append(gpu.current_stream())
+        copy_in(*arguments)
+
+    with mock.patch.object(UnshardedWeight, "_copy_in", watched_copy_in):
+        twins.train(1)
+    assert side != current and set(copy_streams) == {side}
+    (gathering,) = set(streams)
+    # An upload has a stream of its own, so that it overlaps the gather before it.
+    assert gathering != current and (gathering == side) == (not options)
     streams.clear()
     twins.model.set_unshard_in_current_stream(True)
     twins.train(2)
@@ -33,7 +46,7 @@ def test_gathers_run_on_the_stream_that_was_asked_for(options):
     streams.clear()
     twins.model.blocks[1].set_unshard_in_current_stream(False)
     twins.train(1)
-    assert side in streams and current in streams
+    assert gathering in streams and current in streams
 
 
 @on_devices(4)
