@@ -42,25 +42,27 @@ def test_keeps_the_contract(name):
 
 
 @both_backends
+@pytest.mark.parametrize("first_mode, slabs", [(torch.enable_grad, 1), (torch.inference_mode, 2)])
 @on_devices(2, 4)
-def test_training_registers_once_after_the_first_step(name):
+def test_training_registers_once_after_the_first_step(name, first_mode, slabs):
+    """A model that begins by evaluating gets the slots for its gradients later."""
     with installed(name) as nccl:
         trainer = Trainer(name, device_mesh())
         trials = len(nccl.segments)  # rccl_sdma tries a rendezvous as it opens.
         nccl.calls.clear()
-        trainer.twins.evaluate(torch.inference_mode)
+        trainer.twins.evaluate(first_mode)
         assert not summary(trainer.model).registered
         assert summary(trainer.model).registration == "none"
         trainer.train(1)
         assert summary(trainer.model).registered
         assert f"backend {name} (registered: symmetric);" in str(summary(trainer.model))
-        assert (nccl.calls["register"], count(nccl, "symmetric")) == (1, 0)
+        assert (nccl.calls["register"], count(nccl, "symmetric")) == (slabs, 0)
         nccl.calls.clear()
         trainer.train(2)
         x = torch.ones(3, WIDTH, device=DEVICE)
         step = nccl_stand_in.simulator().measure(lambda: trainer.model(x).sum().backward())
         assert set(nccl.calls) == SYMMETRIC
-        assert (len(nccl.segments) - trials, step["host_waits"]) == (1, 0)
+        assert (len(nccl.segments) - trials, step["host_waits"]) == (slabs, 0)
 
 
 @both_backends
