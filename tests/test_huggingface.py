@@ -288,15 +288,26 @@ def test_mistakes_are_named_on_every_rank(tmp_path):
         huggingface.save_pretrained(model, tmp_path / "file")
 
 
-@pytest.mark.parametrize("library", ["transformers", "accelerate"])
-def test_another_release_is_refused_by_name(library):
+def import_beside(library, version):
     real = importlib.metadata.version
     with (
         mock.patch.dict(sys.modules),
         mock.patch(
-            "importlib.metadata.version", lambda name: "0.9" if name == library else real(name)
+            "importlib.metadata.version", lambda name: version if name == library else real(name)
         ),
-        pytest.raises(ImportError, match=rf"mfsdp supports {library} .*, not 0\.9\. Run `pip"),
+        mock.patch.object(sys.modules["mfsdp_fsdp2.integrations"], "huggingface"),
     ):
         del sys.modules[huggingface.__name__]
-        importlib.import_module(huggingface.__name__)
+        return importlib.import_module(huggingface.__name__)
+
+
+@pytest.mark.parametrize("library, version", [("transformers", "4.9.2"), ("accelerate", "1.9.0")])
+def test_an_older_release_is_refused_by_name(library, version):
+    with pytest.raises(ImportError, match=rf"{library} \S+ or later, not {version}\. Run `pip"):
+        import_beside(library, version)
+
+
+@pytest.mark.parametrize("library, version", [("transformers", "10.0"), ("accelerate", "1.100rc1")])
+def test_a_newer_release_gets_a_warning(library, version):
+    with pytest.warns(UserWarning, match=rf"tested with {library} up to \S+, not {version}\."):
+        assert import_beside(library, version).shard_model is huggingface.shard_model

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 from types import ModuleType
@@ -14,16 +16,30 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 from .._tensor import ShardedDTensor
 
 
-def require_release(distribution: str, *series: str) -> None:
-    """Adapters lean on a framework's internals, which change from one minor release to the next."""
-    supported = " or ".join(f"{each}.x" for each in series)
-    cure = f"Run `pip install '{distribution}=={series[-1]}.*'`."
+def require_release(distribution: str, oldest: str, newest: str | None = None) -> None:
+    """Refuse a release before `oldest`, and warn of one after `newest`, the last one tested.
+
+    Both are minor releases, such as "4.57". `newest` defaults to `oldest`.
+    """
+    newest = newest or oldest
+    needed = f"{distribution} {oldest} or later"
+    cure = f"Run `pip install '{distribution}>={oldest}'`."
     try:
         version = metadata.version(distribution)
     except metadata.PackageNotFoundError:
-        raise ImportError(f"This adapter needs {distribution} {supported}. {cure}") from None
-    if ".".join(version.split(".")[:2]) not in series:
-        raise ImportError(f"mfsdp supports {distribution} {supported}, not {version}. {cure}")
+        raise ImportError(f"This adapter needs {needed}. {cure}") from None
+    if _minor_release(version) < _minor_release(oldest):
+        raise ImportError(f"mfsdp supports {needed}, not {version}. {cure}")
+    if _minor_release(version) > _minor_release(newest):
+        warnings.warn(
+            f"mfsdp's adapter is tested with {distribution} up to {newest}, not {version}. If it "
+            f"misbehaves, upgrade mfsdp-fsdp2 or run `pip install '{distribution}=={newest}.*'`.",
+            stacklevel=2,
+        )
+
+
+def _minor_release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def refuse(who: str, cures: Mapping[tuple[str, str], object]) -> None:
