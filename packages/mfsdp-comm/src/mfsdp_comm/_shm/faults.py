@@ -1,6 +1,5 @@
 """Working out why a peer is not coming."""
 
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from mfsdp_comm import _errors
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._compat import blocking_group, collectives_issued
 from mfsdp_comm._shm.control_block import DONE, ISSUED, STUCK, ControlBlock
+from mfsdp_comm.thread_support import innermost_frames
 
 _WATCH_SECONDS = 1.0
 _DEADLOCK_SECONDS = 3.0
@@ -115,7 +115,7 @@ class Faults:
     # group, negative on the world.
 
     def publish_torch_collective(self) -> None:
-        frame = sys._current_frames().get(self.thread)
+        frame = innermost_frames().get(self.thread)
         group = None if frame is None else blocking_group(frame)
         number = 0
         if group is self._group:

@@ -136,12 +136,13 @@ class RankPool:
         with contextlib.suppress(OSError):
             os.kill(self._workers.pids[rank], signal.SIGUSR1)
             time.sleep(0.2)
-            return stack_file(self._folder, rank).read_text()
+            return _distinct_stacks(stack_file(self._folder, rank).read_text())
         return ""
 
     def _failure(self, outcomes: list[Outcome | None]) -> RankError:
         reports = []
-        for index, outcome in enumerate(outcomes):
+        # Ranks that are still running come last, since they are usually waiting for the cause.
+        for index, outcome in sorted(enumerate(outcomes), key=lambda pair: pair[1] is None):
             if outcome is None:
                 report = f"was still running at the time limit:\n{self._stack(index)}"
             elif isinstance(outcome, Raised):
@@ -152,6 +153,12 @@ class RankPool:
                 report = "finished."
             reports.append(f"Rank {index} {report}")
         return RankError("\n".join(reports))
+
+
+def _distinct_stacks(dump: str) -> str:
+    """The main thread's first, and one for all the idle threads that wait in the same place."""
+    threads = reversed(dump.strip().split("\n\n"))
+    return "\n\n".join({each.partition("\n")[2]: each for each in threads}.values())
 
 
 def _modules_to_preload() -> list[str]:

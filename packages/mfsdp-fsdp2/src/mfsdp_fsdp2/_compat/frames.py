@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
+from mfsdp_comm.thread_support import innermost_frames
 from torch.optim import optimizer
 
 from .dynamo import DYNAMO_WRAPPERS
@@ -45,7 +46,7 @@ def backward_depth(thread: int) -> int:
 
 
 def is_any_thread_in_backward() -> bool:
-    return any(map(backward_depth, sys._current_frames()))
+    return any(map(backward_depth, innermost_frames()))
 
 
 def in_optimizer_step() -> bool:
@@ -59,7 +60,7 @@ def in_optimizer_step() -> bool:
 def _innermost(thread: int) -> FrameType | None:
     if thread == threading.get_ident():
         return sys._getframe(1)
-    return sys._current_frames().get(thread)
+    return innermost_frames().get(thread)
 
 
 def _stack(thread: int) -> Iterator[FrameType]:
