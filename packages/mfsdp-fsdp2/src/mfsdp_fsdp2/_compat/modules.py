@@ -31,7 +31,12 @@ def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
 
 
 def before_load_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:
-    return module._register_load_state_dict_pre_hook(hook)
+    return module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def load_assigns(metadata: dict[str, Any]) -> bool:
+    """Whether a pre-hook's `metadata` comes from `load_state_dict(assign=True)`."""
+    return bool(metadata.get("assign_to_params_buffers"))
 
 
 def first_after_state_dict(module: torch.nn.Module, hook: Callable[..., None]) -> Any:

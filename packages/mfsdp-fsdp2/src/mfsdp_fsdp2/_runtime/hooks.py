@@ -89,17 +89,25 @@ class Hooks(compat.FSDPState):
                 main = vars(bound).get(STANDS_FOR, bound)
                 state[prefix + key] = main if isinstance(value, nn.Parameter) else main.detach()
 
-    def _before_load(self, state: dict[str, Any], *_: Any) -> None:
+    def _before_load(
+        self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
+    ) -> None:
         run_for(self.unit, self.unit.bind_sharded_if_idle)
         # set_model_state_dict() builds stock DTensors from our placements, which cannot compute.
         for name, value in state.items():
             if type(value) is DTensor and (sharding := sharding_of(value)):
                 state[name] = shard_like(value, sharding)
+        # A load of only part of the unit is adopted later, perhaps after the optimizer is built.
+        for key, own in compat.parameter_table(module).items():
+            value: Any = state.get(prefix + key) if compat.load_assigns(metadata) else None
+            is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
+            if is_tensor and isinstance(own, ShardedDTensor) and value.shape == own.shape:
+                state[prefix + key] = shard_like(value, own._sharding)
 
     def _after_load(self, *_: Any) -> None:
         """Now, so that an optimizer built next gets the parameters that will train."""
         if self.unit.state is not UnitState.SUSPENDED:
-            adopt_replacements([self.unit])
+            adopt_replacements([self.unit], more_may_follow=True)
 
 
 def hooks_of(module: nn.Module) -> Hooks | None:

@@ -99,9 +99,14 @@ class ChangeDetector:
         return list(map(id, members)), [t.dtype for t in sharded], [t.is_cpu for t in sharded]
 
 
-def adopt_replacements(units: list[Unit]) -> None:
-    """Follow `load_state_dict(assign=True)` and `module.weight = nn.Parameter(...)`."""
+def adopt_replacements(units: list[Unit], more_may_follow: bool = False) -> None:
+    """Follow `load_state_dict(assign=True)` and `module.weight = nn.Parameter(...)`.
+
+    With `more_may_follow`, a tied parameter is left alone while some of its modules keep it. The
+    load has yet to reach those, or the user has yet to tie them again.
+    """
     managed = {id(each.sharded) for unit in units for each in unit.parameters()}
+    adopters: dict[torch.Tensor, ManagedParameter] = {}
     for parameter in (each for unit in units for each in unit.parameters()):
         present = [location.table.get(location.key) for location in parameter.locations]
         replacements = [
@@ -111,13 +116,17 @@ def adopt_replacements(units: list[Unit]) -> None:
             and id(tensor) not in managed
             and BORROWED not in vars(tensor)
         ]
-        if replacements and len(replacements) < len(present):
+        if not replacements or (more_may_follow and len(replacements) < len(present)):
+            continue
+        if len(replacements) < len(present):
             raise ValueError(
                 f"Parameter {parameter.name!r} was tied when it was sharded, and has been replaced "
-                "in only some of its modules. Untie it before fully_shard."
+                "in only some of its modules. Tie them again, or untie it before fully_shard."
             )
-        if replacements:
+        if (first := adopters.setdefault(replacements[0], parameter)) is parameter:
             parameter.adopt(replacements[0])
+        else:  # one new tensor in the place of two parameters ties them
+            parameter.bind(first.sharded)
 
 
 def _refuse_unmanaged(name: str, tensor: torch.Tensor) -> NoReturn:
