@@ -18,6 +18,7 @@ from ._release import release_memory
 from ._safetensors import load_safetensors, save_safetensors
 from ._state.quantize import Quantize
 from ._summary import summary
+from ._switch import enable
 
 __all__ = [
     "MXFP8",
@@ -28,6 +29,7 @@ __all__ = [
     "OffloadPolicy",
     "Quantize",
     "attach",
+    "enable",
     "full_parameters",
     "fully_shard",
     "load_safetensors",
