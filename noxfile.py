@@ -1,20 +1,39 @@
 """Development tasks. `./nox --list` shows them; `./nox -s NAME -- ARGUMENTS` runs one.
 
-The sessions share one environment, because installing torch takes most of the set-up time.
-Each adds only what it needs, at the versions in constraints.txt.
+The sessions share two environments, because installing torch takes most of the set-up time.
+Each adds only what it needs. Most use .nox/dev, with the versions in constraints.txt. Those that
+need the newest torch or Python 3.12 use .nox/newest, with those in requirements-newest-torch.txt.
 """
 
+import functools
 import hashlib
 import os
+import shutil
+import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import nox
 
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    pins: Path
+    python: str | None = None  # A release, or the interpreter that runs nox.
+
+    @property
+    def bin(self) -> Path:
+        return self.folder / "bin"
+
+
 ROOT = Path(__file__).resolve().parent
-ENVIRONMENT = ROOT / ".nox" / "dev"
-BIN = ENVIRONMENT / "bin"
 CONSTRAINTS = ROOT / "constraints.txt"
+DEV = Environment(ROOT / ".nox" / "dev", CONSTRAINTS)
+# Megatron-Core 0.17 and later need Python 3.12.
+NEWEST = Environment(ROOT / ".nox" / "newest", ROOT / "requirements-newest-torch.txt", "3.12")
+BIN = DEV.bin
 PROBES = ROOT / "tests" / "gpu_probes"
 # These start many processes, so only `bench_tests` runs them, and CI leaves that out.
 BENCHMARK_LAUNCHES = ROOT / "tests" / "test_bench_launch.py"
@@ -95,7 +114,7 @@ def torchrec(session: nox.Session) -> None:
     """Test resharding against TorchRec. `-- bench ARGUMENTS` runs `mfsdp-reshard bench` with it."""
     prepare(session, "pytest", "pytest-timeout", "tensordict", "torchmetrics", "pyre-extensions")
     # Kept where other sessions do not see it, and without the GPU build that it asks for.
-    folder = ENVIRONMENT / "torchrec"
+    folder = DEV.folder / "torchrec"
     install(session, "--no-deps", "--upgrade", f"--target={folder}", "torchrec", "fbgemm-gpu-cpu")
     session.env["PYTHONPATH"] = str(folder)
     if session.posargs[:1] == ["bench"]:
@@ -126,12 +145,13 @@ def api(session: nox.Session) -> None:
     session.run(BIN / "pytest", ROOT / "release" / "test_public_api.py", *session.posargs)
 
 
-@nox.session(venv_backend="venv", reuse_venv=True)
+@nox.session
 def newest_torch(session: nox.Session) -> None:
-    """Test the engine on the newest supported torch. Installs gigabytes."""
-    pins = ROOT / "requirements-newest-torch.txt"
-    tests = ["packages/mfsdp-fsdp2", "tests/test_untested_torch.py"]
-    run_in_own_environment(session, ["--requirement", str(pins)], tests)
+    """Test the engine on the newest supported torch. Installs gigabytes, and needs Python 3.12."""
+    prepare(session, "pytest", "pytest-timeout", "hypothesis", environment=NEWEST)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every rank would compile torch again
+    everything = ["packages/mfsdp-fsdp2", "tests/test_untested_torch.py"]
+    session.run(NEWEST.bin / "pytest", *(session.posargs or everything))
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
@@ -240,7 +260,7 @@ def wheels(session: nox.Session) -> None:
 def test_framework(session: nox.Session, name: str) -> None:
     """The framework goes where other sessions do not see it, without its GPU dependencies."""
     prepare(session, "pytest", "pytest-timeout")
-    folder, pins = ENVIRONMENT / name, ROOT / "tests" / "frameworks" / f"{name}.txt"
+    folder, pins = DEV.folder / name, ROOT / "tests" / "frameworks" / f"{name}.txt"
     target = ["--no-deps", "--upgrade", f"--target={folder}"]
     install(session, *target, f"--requirement={pins}", inputs=(pins,))
     path = os.pathsep.join(map(str, [folder, pins.parent, ROOT / "tests" / "stand_ins"]))
@@ -269,40 +289,67 @@ def download_mori(session: nox.Session) -> Path:
     return next(folder.glob("*.whl"))
 
 
-def prepare(session: nox.Session, *requirements: str) -> None:
-    """Bring the shared environment up to date with our packages and `requirements`."""
-    create_environment(session)
+def prepare(session: nox.Session, *requirements: str, environment: Environment = DEV) -> None:
+    """Bring a shared environment up to date with our packages and `requirements`."""
+    create_environment(session, environment)
+    add = functools.partial(install, session, environment=environment)
     # Torch goes first and alone, so that nothing else gets to choose another build of it.
-    install(session, "torch")
-    install(session, "numpy", "hatchling", "editables")
+    add("torch")
+    add("numpy", "hatchling", "editables")
     editable = [f"--editable={package}" for package in PACKAGES]
     metadata = tuple(package / "pyproject.toml" for package in PACKAGES)
-    install(session, "--no-build-isolation", *editable, inputs=metadata)
+    add("--no-build-isolation", *editable, inputs=metadata)
     if requirements:
-        install(session, *requirements)
+        add(*requirements)
     # Tests start our commands, and torchrun, by name.
-    session.env["PATH"] = os.pathsep.join([str(BIN), os.environ["PATH"]])
+    session.env["PATH"] = os.pathsep.join([str(environment.bin), os.environ["PATH"]])
 
 
-def create_environment(session: nox.Session) -> None:
+def create_environment(session: nox.Session, environment: Environment) -> None:
     """Start afresh when the interpreter changes or the checkout moves."""
-    stamp = ENVIRONMENT / "stamp"
-    wanted = f"{sys.version} {ROOT}"
+    python = find_python(session, environment.python) if environment.python else sys.executable
+    stamp = environment.folder / "stamp"
+    wanted = f"{output_of(python, '-c', 'import sys; print(sys.version)')} {ROOT}"
     if not stamp.exists() or stamp.read_text() != wanted:
-        session.run(sys.executable, "-m", "venv", "--clear", ENVIRONMENT)
+        session.run(python, "-m", "venv", "--clear", environment.folder)
         stamp.write_text(wanted)
 
 
-def install(session: nox.Session, *arguments: str, inputs: tuple[Path, ...] = ()) -> None:
+def find_python(session: nox.Session, release: str) -> str:
+    name = f"python{release}"
+    # pyenv puts a command on the PATH for each of its releases, but only the selected ones run.
+    for candidate in (name, *output_of("pyenv", "whence", "--path", name).splitlines()):
+        if found := output_of(candidate, "-c", "import ensurepip, sys; print(sys.executable)"):
+            return found
+    session.error(
+        f"This session needs Python {release} with its venv module. Put {name} on the PATH, or "
+        f"run `pyenv install {release}`."
+    )
+
+
+def output_of(*command: str) -> str:
+    """What `command` prints, or nothing if it is missing or fails."""
+    if shutil.which(command[0]) is None:
+        return ""
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def install(
+    session: nox.Session,
+    *arguments: str,
+    inputs: tuple[Path, ...] = (),
+    environment: Environment = DEV,
+) -> None:
     """Run pip, unless its last run with these arguments saw the same pins and `inputs`."""
-    stamp = ENVIRONMENT / f"stamp-{digest(' '.join(arguments).encode())}"
-    wanted = digest(b"".join(path.read_bytes() for path in (CONSTRAINTS, *inputs)))
+    stamp = environment.folder / f"stamp-{digest(' '.join(arguments).encode())}"
+    wanted = digest(b"".join(path.read_bytes() for path in (environment.pins, *inputs)))
     if stamp.exists() and stamp.read_text() == wanted:
         return
     # Most of torch and transformers is never imported: let Python compile the rest on first use.
     lazily = [] if sys.dont_write_bytecode else ["--no-compile"]
-    pip = [BIN / "python", "-m", "pip", "install", "--constraint", CONSTRAINTS, *lazily]
-    session.run(*pip, *arguments, silent=True)
+    pip = [environment.bin / "python", "-m", "pip", "install", "--constraint", environment.pins]
+    session.run(*pip, *lazily, *arguments, silent=True)
     stamp.write_text(wanted)
 
 
