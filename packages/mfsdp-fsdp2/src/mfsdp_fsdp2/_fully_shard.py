@@ -144,11 +144,16 @@ def fully_shard(
     for each in modules:
         plain: type = type(each)
         each.__class__ = sharded_class(plain)
+    for each in unit.stock_roots:
+        compat.nest_stock(each)
     watch_optimizers()
     if memory_budget:  # now, so that `summary` knows the plan before the first forward
         units = [inner for each in modules for inner in units_in(each)]
         runtime.run(unit.root, unit.root.survey_nodes, unit, units)
     return module
+
+
+vars(fully_shard)["state"] = compat.fully_shard_state
 
 
 def _outermost_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
@@ -162,10 +167,15 @@ def _outermost_modules(module: nn.Module | Sequence[nn.Module]) -> list[nn.Modul
     modules: list[Any] = list(module) if isinstance(module, (list, tuple)) else [module]
     if not modules or not all(isinstance(each, nn.Module) for each in modules):
         raise ValueError(f"fully_shard takes a module or a list of modules, not {module!r}.")
-    if len(modules) == 1:
-        return modules
-    inner = {child for each in modules for child in each.modules() if child is not each}
-    return [each for each in dict.fromkeys(modules) if each not in inner]
+    if len(modules) > 1:
+        inner = {child for each in modules for child in each.modules() if child is not each}
+        modules = [each for each in dict.fromkeys(modules) if each not in inner]
+    for each in filter(compat.is_managed_by_torch, modules):
+        raise ValueError(
+            f"This {type(each).__name__} is already managed by DDP, replicate or torch's "
+            "fully_shard. Apply only one of them to a module."
+        )
+    return modules
 
 
 def _choose_strategy(

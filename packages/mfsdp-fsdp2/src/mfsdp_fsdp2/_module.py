@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
@@ -31,6 +32,24 @@ if TYPE_CHECKING:
 
 else:
     _Base = fsdp.FSDPModule
+
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _reaching_stock(method: _Method) -> _Method:
+    """For a method that covers a whole model, so also the parts that run on FSDP2's own engine."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def reaching(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        method(self, *args, **kwargs)
+        for module in _unit(self).stock_roots:
+            recurses = signature.bind(self, *args, **kwargs).arguments.get("recurse", True)
+            if recurses and hasattr(module, method.__name__):  # an older torch lacks some
+                getattr(module, method.__name__)(*args, **kwargs)
+
+    return cast(_Method, reaching)
 
 
 class ShardedModule(_Base):
@@ -63,13 +82,16 @@ class ShardedModule(_Base):
         handle = _UnshardHandle(unit)
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
+    @_reaching_stock
     def reset_iter_state(self) -> None:
         unit = _root_unit(self, "reset_iter_state")
         run_for(unit, _root(unit).reset, True)
 
+    @_reaching_stock
     def set_is_last_backward(self, is_last_backward: bool) -> None:
         """Has no effect: every backward ends complete, as if it were the last."""
 
+    @_reaching_stock
     def set_manual_backward_finalization(self, enabled: bool) -> None:
         """Allows `finalize_backward`. Each backward still ends as its settings say."""
         unit = _root_unit(self, "set_manual_backward_finalization")
@@ -82,33 +104,33 @@ class ShardedModule(_Base):
                 "finalize_backward requires manual backward finalization. Call "
                 "set_manual_backward_finalization(True) on the root module first."
             )
-        runtime, root = locate(unit)
-        runtime.settle()
-        if compat.in_backward() or any(each.is_running for each in units_in(self)):
-            raise RuntimeError("Call finalize_backward after forward and backward have ended.")
-        reductions = runtime.run(root, root.finalize_backward, runtime.completion(root))
-        handle = _ReductionHandle(unit, reductions)
+        handle = _ReductionHandle(unit, backward.finalize(unit))
         return handle if async_op else handle.wait()  # type: ignore[func-returns-value]
 
+    @_reaching_stock
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
         _change_strategy(self, recurse, Strategy.with_gradient_sync, requires_gradient_sync)
 
+    @_reaching_stock
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
         _change_strategy(self, recurse, Strategy.with_all_reduce, requires_all_reduce)
 
+    @_reaching_stock
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
         if not isinstance(reshard_after_forward, bool):
             raise ValueError(f"reshard_after_forward must be a bool: {reshard_after_forward!r}.")
         _change_strategy(self, recurse, Strategy.with_reshard_after_forward, reshard_after_forward)
 
+    @_reaching_stock
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
         change = Strategy.with_reshard_after_backward
         _change_strategy(self, recurse, change, reshard_after_backward)
 
+    @_reaching_stock
     def set_keep_unsharded_storage(self, keep: bool, *, recurse: bool = True) -> None:
         for unit in _units(self, recurse):
             if unit.settings.keep_storage != bool(keep):
@@ -136,6 +158,7 @@ class ShardedModule(_Base):
             )
         _set_up_again(unit, custom_all_reduce=comm)
 
+    @_reaching_stock
     def set_reduce_scatter_input_fn(
         self, fn: Callable[..., Any] | None, /, *, recurse: bool = True
     ) -> None:
@@ -160,11 +183,15 @@ class ShardedModule(_Base):
     def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
         """Has no effect: reductions are always sums, scaled afterwards."""
 
+    @_reaching_stock
     def set_reduce_scatter_unused_params(
         self, reduce_scatter_unused_params: bool, *, recurse: bool = True
     ) -> None:
-        """Has no effect: parameters that only some ranks use always work."""
+        """Give zeros where no rank got a gradient. Parameters that some ranks use always work."""
+        for unit in _units(self, recurse):
+            unit.settings.update(zeros_for_unused=bool(reduce_scatter_unused_params))
 
+    @_reaching_stock
     def set_reduce_scatter_max_input_buffers(
         self, max_input_buffers: int, *, recurse: bool = True
     ) -> None:
@@ -175,6 +202,7 @@ class ShardedModule(_Base):
         for unit in _units(self, recurse):
             unit.settings.update(max_reductions=max_input_buffers)
 
+    @_reaching_stock
     def set_separate_reduce_scatter_group(
         self, enable: bool = True, *, recurse: bool = True
     ) -> None:
@@ -184,6 +212,7 @@ class ShardedModule(_Base):
     def set_unshard_in_backward(self, unshard_in_backward: bool) -> None:
         _unit(self).settings.update(gather_in_backward=unshard_in_backward)
 
+    @_reaching_stock
     def set_unshard_in_current_stream(
         self, unshard_in_current_stream: bool, *, recurse: bool = True
     ) -> None:
@@ -206,8 +235,8 @@ class ShardedModule(_Base):
     def _set_unshard_async_op(self, async_op: bool) -> None:
         """Has no effect: it only chose the stream on which FSDP2 allocates."""
 
-    def _get_fsdp_state(self) -> Hooks:  # type: ignore[override]
-        return _hooks(self)
+    def _get_fsdp_state(self) -> Any:
+        return compat.fully_shard_state(self)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """Materialize what is on the meta device. Whatever already has values keeps them."""

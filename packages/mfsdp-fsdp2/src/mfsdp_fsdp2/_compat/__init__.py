@@ -47,6 +47,10 @@ require_names(
     torch._ops.OpOverload
     torch.autograd.Variable._execution_engine.queue_callback
     torch.autograd.graph._engine_run_backward
+    torch.distributed._composable.contract.REGISTRY_KEY
+    torch.distributed._composable.contract.STATE_KEY
+    torch.distributed._composable_state._insert_module_state
+    torch.distributed._composable_state._module_state_mapping
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed.device_mesh.DeviceMesh._concatenate
     torch.distributed.device_mesh.DeviceMesh._flatten
@@ -55,6 +59,8 @@ require_names(
     torch.distributed.distributed_c10d._new_process_group_helper
     torch.distributed.distributed_c10d._pg_names
     torch.distributed.distributed_c10d._world.pg_group_ranks
+    torch.distributed.fsdp._fully_shard._fsdp_common.TrainingState
+    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState
     torch.distributed.tensor.DTensor._local_tensor
     torch.distributed.tensor.DTensor._spec
     torch.distributed.tensor._dtensor_spec.DTensorSpec
@@ -82,9 +88,11 @@ require_names(
 )
 
 from .autograd import *
+from .composable import *
 from .distributed import *
 from .dtensor import *
 from .dynamo import *
+from .fsdp2_state import *
 from .modules import *
 from .no_grad import *
 from .operators import *

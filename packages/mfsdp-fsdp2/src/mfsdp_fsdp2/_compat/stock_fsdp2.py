@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,25 +16,6 @@ else:
 # Without a reduce_dtype, FSDP2 once reduced in the compute dtype. It now follows `grad_dtype`,
 # which is the parameter's own dtype unless the user has set it.
 FOLLOWS_GRAD_DTYPE: bool = torch.__version__ >= (2, 15)  # type: ignore[operator]
-
-
-class FSDPState:
-    """What torch and the frameworks use of the object that `_get_fsdp_state()` returns."""
-
-    # TorchTitan reads this after validation, to finish a list's forward. Ours leaves none open.
-    _modules_to_run_forward: frozenset[torch.nn.Module] = frozenset()
-    pre_forward: Callable[..., Any]
-    post_forward: Callable[..., Any]
-
-    # torch's register_fsdp_forward_method calls these. As properties they add no stack frame.
-
-    @property
-    def _pre_forward(self) -> Callable[..., Any]:
-        return self.pre_forward
-
-    @property
-    def _post_forward(self) -> Callable[..., Any]:
-        return self.post_forward
 
 
 # Only `attach` needs these, and only instances have them, so they are checked when it is called.

@@ -265,6 +265,17 @@ def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
         _this_task().join(unit)
 
 
+def finalize(top: Unit) -> Reductions:
+    """Reshard a model and start its reductions, as a last backward would with today's settings."""
+    runtime, root = locate(top)
+    runtime.settle()
+    if compat.in_backward() or any(each.is_running for each in root.units()):
+        raise RuntimeError("Call finalize_backward after forward and backward have ended.")
+    for module in top.stock_roots:
+        compat.finalize_stock(module)
+    return runtime.run(root, root.finalize_backward, runtime.completion(root))
+
+
 def _this_task() -> _GraphTask:
     identity = compat.graph_task_id()
     task = _tasks.get(identity)

@@ -17,17 +17,20 @@ from .._state.unit import UNIT, Unit, UnitState, units_in
 from .._tensor import ShardedDTensor, shard_like, sharding_of
 from . import forward
 from .runtime import locate, run_for
+from .unit_view import UnitView
 
 _HOOKS = "_mfsdp_hooks"  # the attribute of every managed module that leads to its unit
 _REPLACED_METHODS = "_mfsdp_replaced_methods"
 
 
-class Hooks(compat.FSDPState):
+class Hooks:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self._handles: list[Any] = []
 
     def attach(self, modules: Sequence[nn.Module], managed: Sequence[nn.Module]) -> None:
+        view = UnitView(self.unit, self.pre_forward, self.post_forward)
+        compat.register_state(modules, compat.FSDPState(view))
         for module in modules:
             vars(module)[UNIT] = self.unit
             self._handles += [
@@ -56,7 +59,8 @@ class Hooks(compat.FSDPState):
         for module in managed:
             if vars(module).get(_HOOKS) is self:
                 del vars(module)[_HOOKS]
-                vars(module).pop(UNIT, None)
+                if vars(module).pop(UNIT, None):
+                    compat.unregister_state(module)
                 for name, original in vars(module).pop(_REPLACED_METHODS, {}).items():
                     del vars(module)[name]
                     vars(module).update({} if original is None else {name: original})
@@ -97,12 +101,14 @@ class Hooks(compat.FSDPState):
         for name, value in state.items():
             if type(value) is DTensor and (sharding := sharding_of(value)):
                 state[name] = shard_like(value, sharding)
+        assigns = compat.load_assigns(metadata)
         # A load of only part of the unit is adopted later, perhaps after the optimizer is built.
-        for key, own in compat.parameter_table(module).items():
-            value: Any = state.get(prefix + key) if compat.load_assigns(metadata) else None
-            is_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-            if is_tensor and isinstance(own, ShardedDTensor) and value.shape == own.shape:
-                state[prefix + key] = shard_like(value, own._sharding)
+        for key, own in compat.parameter_table(module).items() if assigns else ():
+            new = state.get(prefix + key)
+            if not isinstance(new, torch.Tensor) or isinstance(new, nn.Parameter):
+                continue
+            if isinstance(own, ShardedDTensor) and new.shape == own.shape:
+                state[prefix + key] = shard_like(new, own._sharding)
 
     def _after_load(self, *_: Any) -> None:
         """Now, so that an optimizer built next gets the parameters that will train."""

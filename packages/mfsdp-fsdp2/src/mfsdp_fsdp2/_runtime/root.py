@@ -62,6 +62,10 @@ class Root:
     def gradients(self) -> list[Gradient]:
         return _gradients_of(self.groups())
 
+    @property
+    def has_run(self) -> bool:
+        return self._suffix is not None
+
     def invalidate(self) -> None:
         """Have the next forward set the model up again."""
         self._changes = None
@@ -138,6 +142,9 @@ class Root:
         """
         for unit in self.units():
             unit.collect_gradients()
+            if unit.settings.zeros_for_unused and unit.has_been_unsharded:
+                for gradient in unit.gradients():
+                    gradient.count_all_as_used()
         for mesh, groups in agreement.by_mesh(self.groups()).items():
             gradients = _gradients_of(groups)
             used = agreement.used_parameters(mesh, groups, self._end_tag, self.waits)

@@ -29,7 +29,11 @@ class ModelIndex:
         self.buffers: list[Buffer] = []
         self.modules: list[nn.Module] = []
         self._locations: list[tuple[str, Location, Unit]] = []
+        self._torchs: list[tuple[str, Location]] = []
         for visit in walk(top.modules(), enter_units=True):
+            if visit.is_torchs:
+                self._torchs += visit.parameters()
+                continue
             unit = visit.unit
             assert unit is not None
             if unit is not visit.enclosing and unit not in self.units:
@@ -62,6 +66,15 @@ class ModelIndex:
         owners = {
             id(each.sharded): (each, unit) for unit in self.units for each in unit.parameters()
         }
+        for name, (table, key) in self._torchs:
+            if table[key] is not None and (
+                id(table[key]) in owners or REPLACED in vars(table[key])
+            ):
+                raise ValueError(
+                    f"Parameter {name!r} is managed both by mfsdp and by DDP, replicate or torch's "
+                    "fully_shard. Apply those first, to modules that share no parameter with the "
+                    "rest of the model."
+                )
         ignored = {id(table.get(key)) for unit in self.units for table, key in unit.ignored}
         found: dict[ManagedParameter, list[tuple[str, Location]]] = {}
         for name, location, unit in self._locations:

@@ -18,6 +18,7 @@ class Visit(NamedTuple):
     prefix: str  # of the names of its parameters and buffers
     unit: Unit | None  # the one that manages it
     enclosing: Unit | None  # the one that manages the module through which it was reached
+    is_torchs: bool  # whether DDP, `replicate` or torch's `fully_shard` manages it instead
 
     def parameters(self) -> Iterator[tuple[str, Location]]:
         table = compat.parameter_table(self.module)
@@ -44,11 +45,16 @@ class Buffer(NamedTuple):
 
 
 def walk(modules: Sequence[nn.Module], enter_units: bool) -> Iterator[Visit]:
-    """Each module once, parents first. Without `enter_units`, it stops at the sharded ones."""
+    """Each module once, parents first.
+
+    Without `enter_units`, it stops at the sharded ones, and leaves out those that torch manages.
+    """
     seen: set[nn.Module] = set()
 
-    def visit(module: nn.Module, prefix: str, enclosing: Unit | None) -> Visit:
-        return Visit(module, prefix, unit_of(module) or enclosing, enclosing)
+    def visit(module: nn.Module, prefix: str, parent: Visit | None) -> Visit:
+        own, enclosing = unit_of(module), parent.unit if parent else None
+        is_torchs = (parent is not None and parent.is_torchs) or compat.is_managed_by_torch(module)
+        return Visit(module, prefix, own or enclosing, enclosing, is_torchs and own is None)
 
     prefixes = [f"{index}." for index in range(len(modules))] if len(modules) > 1 else [""]
     stack = [visit(*pair, None) for pair in zip(modules, prefixes, strict=True)][::-1]
@@ -56,9 +62,8 @@ def walk(modules: Sequence[nn.Module], enter_units: bool) -> Iterator[Visit]:
         if (current := stack.pop()).module in seen:
             continue
         seen.add(current.module)
-        yield current
+        if enter_units or not current.is_torchs:
+            yield current
         if enter_units or current.unit is None:
             children = reversed(list(current.module.named_children()))
-            stack += [
-                visit(each, f"{current.prefix}{key}.", current.unit) for key, each in children
-            ]
+            stack += [visit(each, f"{current.prefix}{key}.", current) for key, each in children]

@@ -65,6 +65,7 @@ class Gradient:
         self.state = _REDUCED
         self.is_lost = False  # interrupted outside a backward, and waiting for `discard`
         self.used = 0  # a bit for each parameter that got a gradient here in this backward
+        self._was_published = False  # early, in this backward
         self.is_awaited = False  # by a post-accumulate hook, on any rank
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
         self._addends = 0  # the most that any rank may have summed since the last reduction
@@ -137,7 +138,7 @@ class Gradient:
     def begin_backward(self) -> None:
         """Forget what belongs to gradients that the user has cleared."""
         self.finish_reduction()
-        self.used = 0
+        self.used, self._was_published = 0, False
         cleared = self.sharded.reopen()
         if len(cleared) == len(self.parameters):
             self._forget_incomplete()
@@ -161,6 +162,11 @@ class Gradient:
                 dtype = torch.promote_types(earlier.dtype, self._reducer.dtype)
                 gradient = earlier.to(dtype).add_(gradient)
             self._unreduced[index] = gradient
+
+    def count_all_as_used(self) -> None:
+        """Have this backward end with zeros in the `.grad` of parameters that got no gradient."""
+        if not self._was_published:
+            self.used = (1 << len(self.parameters)) - 1
 
     def mark_unreduced(self) -> None:
         """Call on every rank when any of them may have accumulated a gradient."""
@@ -234,7 +240,7 @@ class Gradient:
 
     def publish_early(self) -> None:
         """Set `.grad` and run its hooks within a backward. Memory that they clear is freed."""
-        used, self.used = self.used, 0
+        used, self.used, self._was_published = self.used, 0, True
         self.sharded.publish(used, None)
         self.sharded.reopen()
 

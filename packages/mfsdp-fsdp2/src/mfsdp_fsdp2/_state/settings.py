@@ -32,6 +32,7 @@ class Settings:
     within_node: bool = False
     gather_in_backward: bool = True
     divide_factor: float | None = None
+    zeros_for_unused: bool = False
     max_reductions: int = 1
     reduce_hook: Callable[[torch.Tensor], None] | None = None
     reduce_hook_stream: Any = None

@@ -72,6 +72,9 @@ class Unit:
         self.groups, self.mesh, self.settings, self.ignored = groups, mesh, settings, ignored
         self.name = type(modules[0]).__name__
         self.state = _SHARDED
+        self.has_been_unsharded = False
+        # The outermost modules within it that run on FSDP2's own engine.
+        self.stock_roots = [root for each in modules for root in compat.stock_roots_in(each)]
         self.pins: set[Pin] = set()
         self.weights: list[UnshardedWeight] = []  # the groups', once they are prepared
         self.root: Any = None  # the runtime's state of the model, for while this unit is outermost
@@ -218,6 +221,7 @@ class Unit:
             self._move(_GATHERED)
         if self.state is _GATHERED:
             self._move(_UNSHARDED)
+            self.has_been_unsharded = True
             for group in self.groups:
                 group.bind_unsharded()
 
