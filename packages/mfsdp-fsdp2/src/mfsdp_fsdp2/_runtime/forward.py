@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from types import FrameType
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from .tensors import all_tensors, map_tensors, move_tensors
 class _Running(NamedTuple):
     unit: Unit
     call: Call | None  # None without gradients
+    lingers: bool  # it ends with the call around it, not with a module of its own
 
 
 class ForwardPass:
@@ -78,13 +80,20 @@ class ForwardPass:
         if not grad_enabled and compat.in_custom_function():
             unit.expect_recomputation()
         unit.unshard()
-        running = _Running(unit, self._tape.record_entry(unit) if grad_enabled else None)
-        self._running.append(running)
-        unit.begin_call(id(running))
+        if self._running and _is_kept_list(unit) and not self.is_inside(unit):
+            self._push(unit, grad_enabled, lingers=True)
+        self._push(unit, grad_enabled, lingers=False)
+
+    def ending_with(self, unit: Unit) -> list[Unit]:
+        """The units whose calls end when `unit`'s does, innermost first."""
+        inner = itertools.takewhile(lambda each: each.unit is not unit, reversed(self._running))
+        return [*(each.unit for each in inner if each.lingers), unit]
 
     def finish_output(self, unit: Unit, output: Any) -> tuple[Any, bool]:
         """Hook backward onto `unit`'s output. Returns it, and whether it is part of a graph."""
-        call = [each.call for each in self._running if each.unit is unit][-1]
+        _, call, lingers = [each for each in self._running if each.unit is unit][-1]
+        if (dtype := unit.settings.precision.output_dtype) is not None and not lingers:
+            output = map_tensors(output, functools.partial(_cast, dtype))
         output = map_tensors(output, functools.partial(_finish_tensor, unit, call is not None))
         return output, call is not None and _hook_outputs(output, self._tape, call)
 
@@ -131,8 +140,13 @@ class ForwardPass:
             self._prefetched.append(following)
             following.start_gather(unit, if_room=not chosen)
 
+    def _push(self, unit: Unit, grad_enabled: bool, lingers: bool) -> None:
+        running = _Running(unit, self._tape.record_entry(unit) if grad_enabled else None, lingers)
+        self._running.append(running)
+        unit.begin_call(id(running))
+
     def _pop(self) -> Call | None:
-        unit, call = running = self._running[-1]
+        unit, call, _ = running = self._running[-1]
         unit.end_call(id(running))
         self._running.pop()
         return call
@@ -181,9 +195,10 @@ def leave(unit: Unit, output: Any) -> Any:
     """Also runs, with None, if the forward or `enter` raised."""
     for current in reversed(_this_thread.passes):
         if current.is_inside(unit):
-            output, has_graph = current.finish_output(unit, output)
-            runtime, root = locate(unit)
-            runtime.resume(root, current.leave, unit, has_graph)
+            for ending in current.ending_with(unit):
+                output, has_graph = current.finish_output(ending, output)
+                runtime, root = locate(ending)
+                runtime.resume(root, current.leave, ending, has_graph)
             break
     return output
 
@@ -206,6 +221,14 @@ def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None
         unit.set_moves_inputs(is_outermost or unit.parent is None)
 
 
+def _is_kept_list(unit: Unit) -> bool:
+    """Such a unit runs from its first module's call to the end of the call around that.
+
+    As under FSDP2, a fused loss may then read the weight of `[norm, head]` without calling `head`.
+    """
+    return unit.is_list and unit.parent is not None and not unit.reshards_after_forward
+
+
 def _pin_after_forward(unit: Unit, trains: bool) -> None:
     """By default a root stays gathered, but only for a backward, or because the user said so."""
     is_default = unit.settings.strategy.weights_after_forward is None
@@ -222,8 +245,6 @@ def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _finish_tensor(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tensor:
-    if (dtype := unit.settings.precision.output_dtype) is not None:
-        tensor = _cast(dtype, tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor
     if unit.is_viewed_by(tensor):  # a weight, or a view of one

@@ -70,7 +70,7 @@ class Unit:
     ) -> None:
         self._modules = [weakref.ref(module) for module in modules]
         self.groups, self.mesh, self.settings, self.ignored = groups, mesh, settings, ignored
-        self.name = type(modules[0]).__name__
+        self.name, self.is_list = type(modules[0]).__name__, len(modules) > 1
         self.state = _SHARDED
         self.has_been_unsharded = False
         # The outermost modules within it that run on FSDP2's own engine.
