@@ -74,6 +74,8 @@ def finalize_stock(module: Any) -> None:
     if getattr(state._state_ctx, "manual_backward_finalization", False):
         module.finalize_backward()
         return
+    if hasattr(state._state_ctx, "manual_backward_finalization_active"):
+        state._state_ctx.manual_backward_finalization_active = False  # as within a backward
     for each in state._state_ctx.all_states:
         groups = getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group]
         for group in filter(None, groups):  # older versions have at most one

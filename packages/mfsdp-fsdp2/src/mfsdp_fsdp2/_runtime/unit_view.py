@@ -50,6 +50,9 @@ class UnitView:
     def has_run(self) -> bool:
         return locate(self._unit)[1].has_run
 
+    def finalizes_manually(self) -> bool:
+        return self._unit.outermost().settings.manual_finalization
+
     def is_active(self) -> bool:
         """Whether a pass is running it, or gathering it to run it."""
         locate(self._unit)[0].settle()
