@@ -2,10 +2,23 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
-from fsdp_harness import BF16, WIDTH, Net, Twins, batch, on_ranks, sgd, shard_blocks, whole
+from fsdp_harness import (
+    BF16,
+    WIDTH,
+    Net,
+    Twins,
+    assert_same,
+    batch,
+    mesh_2d,
+    on_ranks,
+    sgd,
+    shard_blocks,
+    whole,
+)
 from mfsdp_fsdp2 import fully_shard, unshard_model
 from torch import nn
 from torch.distributed import fsdp
@@ -14,6 +27,7 @@ from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -215,6 +229,39 @@ def test_mixes_that_cannot_work_are_refused():
     for model in (late, fully_shard(tied)):
         with pytest.raises(ValueError, match=r"'first\.weight' is managed both"):
             model(batch())
+
+
+# functional_call
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Replicate()], ids=str)
+@on_ranks()
+def test_functional_call_with_sharded_parameters_and_a_dtensor_input(placement):
+    twins, template = Twins(functools.partial(Net, 1)), Net(1)
+    weights, mesh = dict(twins.model.named_parameters()), twins.model.head.weight.device_mesh
+    for seed in range(2):
+        plain_input = batch(seed).requires_grad_()
+        x = distribute_tensor(batch(seed), mesh, [placement]).requires_grad_()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "mfsdp gathers whole tensors")
+            actual = torch.func.functional_call(template, weights, x)
+            target = distribute_tensor(batch(9)[:, :7], mesh, [placement])
+            (actual - target).square().mean().backward()
+        twins.divisor, expected = 1, twins.plain(plain_input)
+        (expected - batch(9)[:, :7]).square().mean().backward()
+        assert_same(actual, expected)
+        assert_same(x.grad, plain_input.grad)
+        twins.step()
+        twins.divisor = twins.size
+        twins.train(1)
+
+
+@on_ranks(4)
+def test_a_dtensor_on_another_mesh_is_still_a_ranks_own_data():
+    mesh = mesh_2d(("dp", "tp"))
+    weight = fully_shard(nn.Linear(WIDTH, WIDTH), mesh=mesh["dp"]).weight
+    with pytest.raises(RuntimeError, match="would not be averaged"):
+        nn.functional.linear(distribute_tensor(batch(), mesh["tp"], [Shard(0)]), weight)
 
 
 # set_reduce_scatter_unused_params

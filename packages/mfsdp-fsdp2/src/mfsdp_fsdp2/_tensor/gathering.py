@@ -94,7 +94,9 @@ def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], resu
     # A penalty on the weights may be added to a loss: its gradient is the same on every rank.
     adds = op.overloadpacket.__name__ in ("add", "add_", "sub", "sub_", "stack")
     for tensor in tensors:
-        if not isinstance(tensor, ShardedDTensor) and (tensor.ndim or not adds):
+        # A stock DTensor on the parameter's mesh is one tensor for all ranks, as ours are.
+        is_shared = isinstance(tensor, DTensor) and tensor.device_mesh == trainable[0].device_mesh
+        if not (is_shared or isinstance(tensor, ShardedDTensor)) and (tensor.ndim or not adds):
             raise RuntimeError(
                 f"{op} mixes a sharded parameter (shape {tuple(trainable[0].shape)}) with this "
                 "rank's own data outside the forward of the module that gathers it, so its "
