@@ -190,6 +190,19 @@ def live_model():
         twins.train(1)
 
 
+@scene("Schedule1F1B", size=4)
+def pipeline():
+    from test_pipelines import Stage, loss_of
+
+    index, replica = divmod(dist.get_rank(), 2)
+    part, plain = seeded(Stage, index), nn.Sequential(seeded(Stage, 0), seeded(Stage, 1))
+    x, target = torch.randn(2, 2, 4, WIDTH)
+    given = {"inputs": x[replica], "target": target[replica], "device": torch.device("cpu")}
+    yield {"part": part, "loss_fn": loss_of, **given}
+    loss_of(plain(x), target).backward()
+    assert_same(part.first.weight.grad, plain[index].first.weight.grad)
+
+
 @scene("load_sharded(", "huggingface.shard_model(")
 def hugging_face():
     import tiny_transformers

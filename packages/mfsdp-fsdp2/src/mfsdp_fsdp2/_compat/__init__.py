@@ -97,6 +97,7 @@ from .modules import *
 from .no_grad import *
 from .operators import *
 from .optimizers import *
+from .pipelining import *
 from .stock_fsdp2 import *
 from .storage import *
 from .subclass_dispatch import *

@@ -19,6 +19,7 @@ __all__ = [
     "is_managed_by_torch",
     "nest_stock",
     "register_state",
+    "runs_on_ddp",
     "stock_roots_in",
     "unregister_state",
 ]
@@ -51,6 +52,10 @@ def is_managed_by_torch(module: nn.Module) -> bool:
     if not registry:
         return isinstance(module, DistributedDataParallel)
     return "replicate" in registry or _is_stock(module)
+
+
+def runs_on_ddp(module: nn.Module) -> bool:
+    return is_managed_by_torch(module) and not _is_stock(module)
 
 
 def stock_roots_in(module: nn.Module) -> list[Any]:

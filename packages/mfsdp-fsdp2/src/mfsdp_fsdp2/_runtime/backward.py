@@ -20,6 +20,7 @@ from .reductions import Reductions
 from .root import Root
 from .runtime import Runtime, locate
 from .schedule import Call, Tape
+from .split_backward import WeightPass
 
 
 class _Finishing:
@@ -143,12 +144,7 @@ class BackwardPass:
         self._open.remove(call)
         if creates_graph:  # that graph carries no hooks of ours
             unit.pin(Pin.DOUBLE_BACKWARD)
-        if not unit.is_running:
-            unit.unpin(Pin.STRATEGY, Pin.USER)
-            if not settings.strategy.reshards_after_backward:
-                unit.pin(Pin.STRATEGY)
-            unit.bind_sharded()
-            unit.reshard_if_idle(reusable=not call.is_first)
+        unit.rest_after_backward(reusable=not call.is_first)
         if not call.is_first or not (gradients := unit.gradients()):
             return
         unit.collect_gradients()
@@ -253,7 +249,8 @@ _tasks: weakref.WeakValueDictionary[int, _GraphTask] = weakref.WeakValueDictiona
 def reach(tape: Tape, position: int, _: Any) -> None:
     """The hook on a call's outputs."""
     runtime, root = locate(tape.events[position].unit)
-    runtime.run(root, _this_task().reach, tape, position, torch.is_grad_enabled())
+    if not any(type(each) is WeightPass and each.is_running() for each in runtime.passes):
+        runtime.run(root, _this_task().reach, tape, position, torch.is_grad_enabled())
 
 
 def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
@@ -271,9 +268,22 @@ def finalize(top: Unit) -> Reductions:
     runtime.settle()
     if compat.in_backward() or any(each.is_running for each in root.units()):
         raise RuntimeError("Call finalize_backward after forward and backward have ended.")
+    if root.backwards_since_forward > 1:
+        _refuse_ddp_children(top)
     for module in top.stock_roots:
         compat.finalize_stock(module)
     return runtime.run(root, root.finalize_backward, runtime.completion(root))
+
+
+def _refuse_ddp_children(top: Unit) -> None:
+    for module in top.modules():
+        for name, inner in module.named_modules():
+            if compat.runs_on_ddp(inner):
+                raise RuntimeError(
+                    f"The gradients of {name!r} were not averaged: DDP reduces only the first "
+                    "backward after a forward, and a pipeline runs several in a row. Shard that "
+                    "module with mfsdp, or use the replicate of replicate_with_fsdp."
+                )
 
 
 def _this_task() -> _GraphTask:

@@ -14,7 +14,7 @@ from .. import _compat as compat
 from .._compat import frames
 from .._device.ordering import is_capturing
 from .._state.unit import Pin, Unit, UnitState
-from . import backward
+from . import backward, split_backward
 from .capture import refuse_part_of_pass
 from .root import Root
 from .runtime import Runtime, locate
@@ -130,6 +130,7 @@ class ForwardPass:
         if is_new:
             runtime.begin(self)
         if not self.is_recomputation:
+            compat.wrap_split_backward(split_backward.for_inputs, split_backward.for_weights)
             root.begin_forward(runtime.resources, backward.gradient_arrived, self._trains)
 
     def _prefetch_after(self, unit: Unit) -> None:

@@ -50,6 +50,7 @@ class Root:
         self._capture = Capture()
         self._last_stream = LastStream(self._device)
         self._is_evaluating = False
+        self.backwards_since_forward = 0
         self._post_optimizer_event: Any = None
         self._finalizing = Reductions(Gradient.finish_finalizing)
 
@@ -111,6 +112,8 @@ class Root:
         for unit in self.units():
             unit.forget_copies(stale)
         self._is_evaluating = not trains
+        if trains:
+            self.backwards_since_forward = 0
         self._provide_slots(trains)
         for pool in self.pools.values() if all_ranks_are_here else ():
             pool.rewind()
@@ -131,6 +134,7 @@ class Root:
             raise RuntimeError("The model was resharded after this forward. Run the forward again.")
         if not self._capture.is_captured and is_capturing(self._device):
             refuse_part_of_pass("a backward")
+        self.backwards_since_forward += 1
         self._finalizing.finish()
         for gradient in self.gradients():
             gradient.begin_backward()

@@ -148,8 +148,13 @@ class Gradient:
             if self._scattered is not None:
                 self._scattered.tensor(self.parameters[index].key).zero_()
 
-    def accumulate(self, found: Iterable[tuple[ManagedParameter, torch.Tensor | None]]) -> None:
-        """Add this rank's own gradients. Peers may have others, so this changes no state."""
+    def accumulate(
+        self, found: Iterable[tuple[ManagedParameter, torch.Tensor | None]], borrowed: bool = False
+    ) -> None:
+        """Add this rank's own gradients. Peers may have others, so this changes no state.
+
+        `borrowed` ones may share their memory, as those from `autograd.grad` do, so none is kept.
+        """
         for parameter, gradient in found:
             # No index: frozen since the forward.
             if gradient is None or (index := self._index.get(parameter)) is None:
@@ -161,6 +166,8 @@ class Gradient:
             if (earlier := self._unreduced.get(index)) is not None:
                 dtype = torch.promote_types(earlier.dtype, self._reducer.dtype)
                 gradient = earlier.to(dtype).add_(gradient)
+            elif borrowed:
+                gradient = gradient.clone(memory_format=torch.contiguous_format)
             self._unreduced[index] = gradient
 
     def count_all_as_used(self) -> None:

@@ -247,6 +247,14 @@ class Unit:
         if not (self._calls or self.pins):
             self._release(reusable)
 
+    def rest_after_backward(self, reusable: bool) -> None:
+        if not self._calls:
+            self.unpin(Pin.STRATEGY, Pin.USER)
+            if not self.settings.strategy.reshards_after_backward:
+                self.pin(Pin.STRATEGY)
+            self.bind_sharded()
+            self.reshard_if_idle(reusable)
+
     def forget_copies(self, stale: Collection[UnshardedWeight]) -> None:
         """Call between passes, with the weights whose main weight has changed on any rank."""
         if stale and self.state is _GATHERED and any(w in stale for w in self.weights):

@@ -81,6 +81,11 @@ class UnshardedWeight:
         return self._lease.slot
 
     @property
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """The unsharded parameters, released or not, or nothing if they were never gathered."""
+        return () if self._tensors is None else self._tensors.tensors
+
+    @property
     def has_own_slot(self) -> bool:
         return self._own_pool is not None
 
