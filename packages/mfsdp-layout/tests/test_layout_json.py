@@ -31,7 +31,7 @@ def test_version_1_is_read(text):
     "path, value, message",
     [
         (["format"], "other", '"format" is not'),
-        (["version"], 2, "version 2.*Upgrade"),
+        (["version"], 3, "version 3.*Upgrade"),
         (["world_size"], "3", '"world_size" is missing or'),
         (["lanes", 0, "numel"], 1594369, "does not divide among 3"),
         (["lanes", 1, "boundaries"], [0, 3584, 3072, 3584], "boundaries that rise"),

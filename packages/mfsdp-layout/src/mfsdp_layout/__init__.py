@@ -2,11 +2,12 @@
 
 from ._lane import Lane
 from ._layout import GlobalLayout
-from ._placement import BlockAtomic, Placement, RowAtomic, TensorAtomic
+from ._placement import BlockAtomic, EvenChunks, Placement, RowAtomic, TensorAtomic
 from ._plan import plan
 
 __all__ = [
     "BlockAtomic",
+    "EvenChunks",
     "GlobalLayout",
     "Lane",
     "Placement",

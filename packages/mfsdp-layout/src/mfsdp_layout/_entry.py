@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ._integers import Shape, as_int, as_shape
 from ._lane import Lane, rank_at
-from ._placement import Placement, as_placement, atom_numel
+from ._placement import EvenChunks, Placement, as_placement, atom_numel, padded_numel
 
 
 class Entry(NamedTuple):
@@ -45,6 +45,8 @@ def checked_entry(entry: Entry, lanes: Sequence[Lane]) -> Entry:
         raise ValueError(f"{label} ends at element {stop} of a lane of {lane.numel}.")
     if stop > entry.offset:
         _check_cuts(entry, lane, stop)
+        if isinstance(entry.placement, EvenChunks):
+            _check_chunks(entry, lane)
     return entry
 
 
@@ -58,6 +60,14 @@ def _check_cuts(entry: Entry, lane: Lane, stop: int) -> None:
                 f"Rank {rank}'s shard starts inside an atom of {entry.name!r}, "
                 f"which is {entry.placement}."
             )
+
+
+def _check_chunks(entry: Entry, lane: Lane) -> None:
+    numel = padded_numel(entry.shape, lane.world_size)
+    if entry.offset or lane != Lane(lane.world_size, numel):
+        raise ValueError(
+            f"{entry.name!r} is EvenChunks(), so it must start an even lane of {numel} elements."
+        )
 
 
 def check_disjoint(entries: Sequence[Entry]) -> None:

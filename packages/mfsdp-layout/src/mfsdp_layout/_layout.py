@@ -96,6 +96,7 @@ class GlobalLayout:
 
         Names keep this layout's order. Lanes are uneven in general, and those left empty are
         dropped. Tensor starts are aligned; a shard that starts inside a tensor may not be.
+        An `EvenChunks` tensor keeps its padded lane.
         """
         if isinstance(names, str):
             raise TypeError(f"select takes several names: pass [{names!r}], not {names!r}.")

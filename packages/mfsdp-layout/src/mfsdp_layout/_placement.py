@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from ._integers import Shape, as_int
+from ._integers import Shape, as_int, ceil_div
 
 
 class Placement:
-    """The common type of `RowAtomic`, `BlockAtomic` and `TensorAtomic`."""
+    """The common type of `RowAtomic`, `BlockAtomic`, `TensorAtomic` and `EvenChunks`."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,26 @@ class TensorAtomic(Placement):
     """One rank, the tensor's owner, holds all of it."""
 
 
+@dataclass(frozen=True)
+class EvenChunks(Placement):
+    """Ranks hold the rows that `torch.chunk` gives them, as under FSDP2.
+
+    The tensor is padded to equal chunks, and has a lane to itself.
+    """
+
+
 def as_placement(name: str, placement: object) -> Placement:
-    if not isinstance(placement, RowAtomic | BlockAtomic | TensorAtomic):
+    if not isinstance(placement, RowAtomic | BlockAtomic | TensorAtomic | EvenChunks):
         raise TypeError(
-            f"The placement of {name} must be RowAtomic(), BlockAtomic(block_size) or "
-            f"TensorAtomic(), not {placement!r}."
+            f"The placement of {name} must be RowAtomic(), BlockAtomic(block_size), "
+            f"TensorAtomic() or EvenChunks(), not {placement!r}."
         )
     return placement
+
+
+def padded_numel(shape: Shape, world_size: int) -> int:
+    """Elements in the lane of an `EvenChunks` tensor."""
+    return ceil_div(shape[0] if shape else 1, world_size) * world_size * math.prod(shape[1:])
 
 
 def atom_numel(shape: Shape, placement: Placement) -> int:

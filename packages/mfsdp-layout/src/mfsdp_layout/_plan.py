@@ -11,7 +11,15 @@ from ._lane import Lane
 from ._layout import GlobalLayout
 from ._owners import Cost, as_load, assign_owners, cost_of, plan_owner_lane
 from ._packing import Item, make_item
-from ._placement import Placement, RowAtomic, TensorAtomic, as_placement, atom_numel
+from ._placement import (
+    EvenChunks,
+    Placement,
+    RowAtomic,
+    TensorAtomic,
+    as_placement,
+    atom_numel,
+    padded_numel,
+)
 
 _ROWS = RowAtomic()
 _USUAL_LANES = 2
@@ -40,6 +48,7 @@ def plan(
             counts; the rest join them there if they are small or `max_lanes` is 1.
             None allows two, and more where a group with stacked experts (tensors of three
             dimensions) would come out over 2% larger than with each tensor padded by itself.
+            The lanes of `EvenChunks` tensors do not count.
         cost: `cost(name, shape)` weighs a `TensorAtomic` tensor when owners are chosen.
             The default is its number of elements.
         loads: The cost that each rank already carries from earlier groups: the sum of their
@@ -104,8 +113,12 @@ def _arrange(
     """Return the lanes, and each tensor's (lane, offset)."""
     whole: list[Item] = []
     cut: list[Item] = []
+    chunked: list[tuple[Lane, dict[int, int]]] = []
     for number, (shape, placement) in enumerate(zip(shapes, placements, strict=True)):
-        if numel := math.prod(shape):
+        numel = math.prod(shape)
+        if numel and isinstance(placement, EvenChunks):
+            chunked.append((Lane(world_size, padded_numel(shape, world_size)), {number: 0}))
+        elif numel:
             item = make_item(number, numel, atom_numel(shape, placement))
             (whole if isinstance(placement, TensorAtomic) else cut).append(item)
 
@@ -120,6 +133,7 @@ def _arrange(
         limit = math.inf if max_lanes else _shard_limit(tensors, world_size)
         count = (max_lanes or _USUAL_LANES) - len(filled)
         filled = plan_even_lanes(cut, world_size, count, limit) + filled
+    filled += chunked
     if shapes and not filled:
         filled.append((Lane(world_size, 0), {}))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ._entry import Entry
 from ._integers import Shape, ceil_div, round_up
 from ._lane import Lane, lane_from_boundaries, rank_at
-from ._placement import RowAtomic
+from ._placement import EvenChunks, RowAtomic
 
 
 def repack(
@@ -23,7 +23,9 @@ def repack(
         members = [entry for entry in entries if entry.lane == index and entry.numel]
         if members:
             members.sort(key=lambda entry: entry.offset)
-            closed, offsets = _close_gaps(members, lane, shrunk, blocks)
+            closed, offsets = lane, [each.offset for each in members]
+            if not any(isinstance(shrunk[each.name].placement, EvenChunks) for each in members):
+                closed, offsets = _close_gaps(members, lane, shrunk, blocks)
             for entry, offset in zip(members, offsets, strict=True):
                 moved[entry.name] = shrunk[entry.name]._replace(lane=len(packed), offset=offset)
             packed.append(closed)

@@ -7,17 +7,18 @@ from typing import Any
 from ._entry import Entry
 from ._json_text import parse_json
 from ._lane import Lane
-from ._placement import BlockAtomic, Placement, RowAtomic, TensorAtomic
+from ._placement import BlockAtomic, EvenChunks, Placement, RowAtomic, TensorAtomic
 
 _FORMAT = "mfsdp-layout"
-_VERSION = 1
-_PLACEMENTS = {"row": RowAtomic, "block": BlockAtomic, "tensor": TensorAtomic}
+_NEWEST_VERSION = 2  # which added the atom "even"
+_PLACEMENTS = {"row": RowAtomic, "block": BlockAtomic, "tensor": TensorAtomic, "even": EvenChunks}
 
 
 def dumps(world_size: int, lanes: Sequence[Lane], entries: Sequence[Entry]) -> str:
     document = {
         "format": _FORMAT,
-        "version": _VERSION,
+        # The oldest that will do, so that earlier releases read all that they can.
+        "version": 2 if any(entry.placement == EvenChunks() for entry in entries) else 1,
         "world_size": world_size,
         "lanes": [{"numel": lane.numel, "boundaries": lane._boundaries} for lane in lanes],
         "tensors": [
@@ -33,9 +34,9 @@ def loads(text: str | bytes) -> tuple[int, tuple[Lane, ...], tuple[Entry, ...]]:
     if not isinstance(document, dict) or document.get("format") != _FORMAT:
         raise ValueError(f'"format" is not "{_FORMAT}". Pass the text that to_json() returned.')
     version = _field(document, "version", int)
-    if version != _VERSION:
+    if not 1 <= version <= _NEWEST_VERSION:
         raise ValueError(
-            f"It has version {version}, and this release reads version {_VERSION}. "
+            f"It has version {version}, and this release reads 1 to {_NEWEST_VERSION}. "
             "Upgrade mfsdp-layout."
         )
     world_size = _field(document, "world_size", int)
