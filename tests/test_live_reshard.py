@@ -20,11 +20,12 @@ from fsdp_harness import (
 from mfsdp_fsdp2 import BlockFP8, fully_shard, summary
 from mfsdp_fsdp2.optim import AdamW8bit, MuonWithAdamW
 from mfsdp_fsdp2.relayout import Relayout
-from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic
+from mfsdp_layout import BlockAtomic, EvenChunks, RowAtomic, TensorAtomic
 from mfsdp_reshard import LayoutError, ReshardError, reshard
 from mfsdp_reshard._mover import Mover
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
 
 
 class Model(Net):
@@ -243,3 +244,21 @@ def test_a_resharded_model_is_freed_with_its_last_reference():
     model = use_and_drop()
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.parametrize("strategy", ["zero3", "zero1"])
+@on_ranks(4)
+def test_to_and_from_fsdp2s_own_shards(strategy):
+    twins = Twins(Model, optimizer=adam, strategy=strategy).train(1)
+    weight = twins.model.head.weight
+    for change, is_stock in [
+        ({"placement": EvenChunks()}, True),
+        ({"mesh": mesh_2d()}, True),
+        ({"placement": RowAtomic()}, False),
+    ]:
+        twins.backward()
+        reshard(twins.model, twins.optimizer, **change)
+        for tensor in (weight, weight.grad, twins.optimizer.state[weight]["exp_avg"]):
+            assert (type(tensor) is DTensor) == is_stock
+        assert_states(twins.train(1))
+    assert twins.model.head.weight is weight

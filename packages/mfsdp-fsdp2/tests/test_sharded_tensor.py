@@ -184,8 +184,7 @@ def test_the_dtensor_interface():
             ours.to_local() * 2, mesh, ours.placements, shape=ours.shape, stride=ours.stride()
         )
         assert_same(ours.copy_(borrowed), OTHER * 2)
-        with pytest.raises(TypeError, match="uneven"):
-            borrowed.mean()
+        assert_same(borrowed.mean(), (OTHER * 2).mean())
 
 
 @on_ranks()

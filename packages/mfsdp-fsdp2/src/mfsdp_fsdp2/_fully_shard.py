@@ -60,8 +60,9 @@ def fully_shard(
 
     Args:
         placement: What a rank boundary may not cut: `RowAtomic()` (the default),
-            `BlockAtomic(rows)` or `TensorAtomic()`, or a dictionary of those by parameter name
-            within `module`.
+            `BlockAtomic(rows)` or `TensorAtomic()`; `EvenChunks()` for FSDP2's own shards; or a
+            dictionary of those by parameter name within `module`. `MFSDP_PLACEMENT=even` changes
+            the default. Tensor subclasses with all-gather hooks always take `EvenChunks()`.
         backend: The communication backend's name. By default `MFSDP_BACKEND`, then
             `FSDP_ALL_GATHER_BACKEND`, then "auto".
         strategy: "zero3" gathers weights for each use. "zero2" keeps them gathered until they

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from . import _compat as compat
 from ._schedulers import schedulers_of
-from ._tensor import ShardedDTensor, Sharding
+from ._state.parameter import is_sharded
+from ._tensor import ShardedDTensor, Sharding, any_sharding_of, make_dtensor, sharding_of
 
 
 class TensorMeta(NamedTuple):
@@ -78,7 +80,7 @@ def describe(model: nn.Module, optimizers: Sequence[Optimizer]) -> Manifest:
     return Manifest(
         {name: each.requires_grad for name, each in parameters.items()},
         {name: _meta_of(name, p.grad, p) for name, p in parameters.items() if p.grad is not None},
-        {name: _meta_of(name, p, p) for name, p in parameters.items() if not _is_ours(p)},
+        {name: _meta_of(name, p, p) for name, p in parameters.items() if not is_sharded(p)},
         list(buffers.values()),
         {name: module.training for name, module in model.named_modules()},
         states,
@@ -94,7 +96,7 @@ class StateToTransfer:
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
-        targets: dict[str, ShardedDTensor],
+        targets: dict[str, DTensor],
         device: torch.device,
     ) -> None:
         self.source: dict[str, Any] = {}
@@ -176,19 +178,17 @@ class StateToTransfer:
             )
             self.source[label], self.destination[label] = old if self._role.leads else None, new
             return new
-        like = self._targets[name]._sharding
+        target = self._targets[name]
+        like = any_sharding_of(target)
+        assert like is not None
         sharding = Sharding(like.mesh, meta.shape, like.cuts if meta.kind == "rows" else ())
         local = torch.empty(sharding.local_shape, dtype=meta.dtype, device=device)
-        new = ShardedDTensor(local, sharding)
+        new = make_dtensor(local, sharding, stock=type(target) is DTensor)
         self.source[label], self.destination[label] = old if self._role.is_member else None, new
         return new
 
     def _later(self, action: Callable[..., object], *arguments: Any) -> None:
         self._updates.append(functools.partial(action, *arguments))
-
-
-def _is_ours(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, ShardedDTensor)
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -198,15 +198,21 @@ def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
 
 def _meta_of(name: str, value: Any, parameter: torch.Tensor) -> Any:
     if not isinstance(value, torch.Tensor):
-        if any(map(_is_ours, compat.leaves(value))):
+        if any(isinstance(each, DTensor) for each in compat.leaves(value)):
             raise ValueError(f"The optimizer keeps sharded state for {name!r} inside a container.")
         return value
     kind = "plain"
     if isinstance(value, ShardedDTensor):
         kind = "rows" if value._sharding.cuts else "replicated"
-        cuts = parameter._sharding.cuts if isinstance(parameter, ShardedDTensor) else None
-        if cuts is None or value._sharding.cuts not in ((), cuts):
+        own = any_sharding_of(parameter) if is_sharded(parameter) else None
+        if own is None or value._sharding.cuts not in ((), own.cuts):
             raise ValueError(f"State of {name!r} is sharded, but not in the rows of a parameter.")
-    elif compat.local_part(value) is not value and _is_ours(parameter):
-        kind = "rows"  # a stock DTensor, as some loaders leave
+    elif isinstance(value, DTensor) and is_sharded(parameter):
+        if compat.is_wrapper(compat.wait_for_tensor(compat.local_tensor(value))):
+            raise ValueError(f"State of {name!r} is a tensor subclass, which reshard cannot move.")
+        is_whole = value.shape != parameter.shape and sharding_of(value) is None
+        kind = "replicated" if is_whole else "rows"
+        own = any_sharding_of(parameter)
+        if kind == "rows" and not (own and own.has_rows_of(value.shape)):
+            raise ValueError(f"State of {name!r} is sharded, but not in the rows of a parameter.")
     return TensorMeta(value.shape, value.dtype, value.is_cpu, kind)

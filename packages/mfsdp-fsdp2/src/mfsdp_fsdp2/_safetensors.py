@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from . import _compat as compat
 from ._runtime.runtime import Runtime, locate
 from ._state.unit import Unit, units_in
-from ._tensor import ShardedDTensor, shard_like
+from ._tensor import any_sharding_of, make_dtensor
 
 _INDEX = "model.safetensors.index.json"
 _EXPORTED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -97,16 +97,26 @@ def _save(model: nn.Module, units: list[Unit], folder: Path, together: _Together
     for file, names in files.items():
         whole = {}
         for name in names:
-            tensor = tensors[name].detach()
-            tensor = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            tensor = _gather(tensors[name].detach())
             if writes:
-                whole[name] = tensor.to("cpu", copy=True).contiguous()
+                whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                whole[name].copy_(tensor)
         with together():
             if writes:
                 save_file(whole, folder / f"{file}.partial", metadata={"format": "pt"})
     with together():
         if writes:
             _commit(folder, files, sum(map(_nbytes, tensors.values())))
+
+
+def _gather(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if (sharding := any_sharding_of(tensor)) is None:
+        return tensor.full_tensor()
+    if compat.is_wrapper(local := compat.local_tensor(tensor)):
+        local = torch.empty(local.shape, dtype=local.dtype, device=local.device).copy_(local)
+    return make_dtensor(local, sharding, stock=False).full_tensor()
 
 
 def _units(model: nn.Module, caller: str) -> list[Unit]:
@@ -152,6 +162,15 @@ def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
             raise ValueError(
                 f"{name!r} is not a tensor, and safetensors holds nothing else. "
                 "Use torch.distributed.checkpoint for this model."
+            )
+        local = compat.local_tensor(value) if isinstance(value, DTensor) else value
+        if not any(
+            (each.shape, each.dtype) == (local.shape, local.dtype)
+            for each in compat.inner_tensors(local)
+        ):
+            raise ValueError(
+                f"{name!r} is a {type(local).__name__}, whose values are not one array as in "
+                "safetensors. Save and load each rank's state_dict() with torch.save instead."
             )
         found.setdefault(id(value), ([], value))[0].append(name)
     return list(found.values())
@@ -214,14 +233,14 @@ def _check_match(
 def _read_into(tensor: torch.Tensor, file: Any, name: str) -> None:
     if not isinstance(tensor, DTensor):
         tensor.copy_(file.get_tensor(name))
-    elif not isinstance(tensor, ShardedDTensor):  # left to tensor parallelism alone
+    elif (sharding := any_sharding_of(tensor)) is None:  # a rank's part is not one box
         mesh, placements = tensor.device_mesh, tensor.placements
         whole = file.get_tensor(name)
         tensor.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
     elif not tensor.ndim:
-        tensor.copy_(shard_like(file.get_tensor(name).to(tensor.device), tensor._sharding))
+        compat.local_tensor(tensor).copy_(sharding.local_copy(file.get_tensor(name)))
     elif compat.local_tensor(tensor).numel():
-        box = tuple(slice(indices.start, indices.stop) for indices in tensor._sharding.box)
+        box = tuple(slice(indices.start, indices.stop) for indices in sharding.box)
         compat.local_tensor(tensor).copy_(file.get_slice(name)[box])
 
 

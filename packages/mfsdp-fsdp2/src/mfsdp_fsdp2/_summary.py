@@ -75,7 +75,7 @@ def summary(model: nn.Module) -> Summary:
         units=len(units),
         parameters=sum(each.sharded.numel() for group in groups for each in group.parameters),
         padding=sent / held - 1 if held else 0.0,
-        weight_bytes=sum(group.main.shard.flat.nbytes for group in groups if group.main.shard),
+        weight_bytes=sum(group.main.nbytes for group in groups),
         gradient_bytes=sum(each.sharded.nbytes for unit in units for each in unit.gradients()),
         buffer_bytes=sum(pool.nbytes for pool in pools)
         + sum(weight.cached_nbytes for unit in units for weight in unit.weights),

@@ -24,7 +24,6 @@ from ._state.group import Group
 from ._state.parameter import ManagedParameter
 from ._state.strategy import SPREAD
 from ._state.unit import Unit
-from ._tensor import ShardedDTensor
 
 __all__ = ["Relayout"]
 
@@ -113,7 +112,7 @@ class Relayout:
             for unit, group, infos in self._plans:
                 mesh = self._meshes[unit] if self._mesh else group.mesh
                 unit.settings.check_mesh(mesh.count(mesh.shard_dims))
-                moved = [replace(each, mesh=mesh) for each in infos]
+                moved = [replace(i, mesh=mesh).placed(i.placement, unit.settings) for i in infos]
                 new = meta_group(moved, loads.setdefault(mesh, []), unit.settings)
                 self._moves.append(_Move(unit, group, new))
         self._joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
@@ -133,7 +132,7 @@ class Relayout:
                 home = move.unit.settings.home(move.new.mesh.device)
                 for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
                     local = torch.empty(new.local_shape, dtype=old.sharded.dtype, device=home)
-                    new.set_sharded(ShardedDTensor(local, new.sharding))
+                    new.set_sharded(new.wrap(local))
                     targets[self._name(old)] = new.sharded
                 move.new.main.pack()
             device = self._units[0].mesh.device
@@ -166,6 +165,11 @@ class Relayout:
         infos = []
         for each in group.parameters:
             name = self._name(each)
+            if each.extension is not None:
+                raise ValueError(
+                    f"Parameter {name!r} is a {type(each.local).__name__}, whose parts reshard "
+                    "cannot move. Save a checkpoint, and load it into a model in the new layout."
+                )
             if each.sharded.is_meta and group.mesh.axes:
                 raise ValueError(f"Parameter {name!r} is on the meta device. Materialize it first.")
             shape = torch.empty(each.piece_shape, dtype=each.sharded.dtype, device="meta")

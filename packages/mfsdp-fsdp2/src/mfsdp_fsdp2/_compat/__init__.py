@@ -62,6 +62,7 @@ require_names(
     torch.distributed.fsdp._fully_shard._fsdp_common.TrainingState
     torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState
     torch.distributed.tensor.DTensor._local_tensor
+    torch.distributed.tensor.DTensor._op_dispatcher
     torch.distributed.tensor.DTensor._spec
     torch.distributed.tensor._dtensor_spec.DTensorSpec
     torch.distributed.tensor._dtensor_spec.TensorMeta
@@ -93,6 +94,7 @@ from .distributed import *
 from .dtensor import *
 from .dynamo import *
 from .fsdp2_state import *
+from .interception import *
 from .modules import *
 from .no_grad import *
 from .operators import *

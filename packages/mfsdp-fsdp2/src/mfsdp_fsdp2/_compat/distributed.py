@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 _C: Any = torch._C
 
 
-def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh._concatenate([outer, inner])
+def join_meshes(*meshes: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate(list(meshes)) if len(meshes) > 1 else meshes[0]
 
 
 def update_unpickled_mesh(mesh: DeviceMesh) -> None:

@@ -67,6 +67,10 @@ def make_spec(
     return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, stride, dtype))
 
 
+def spec_of(tensor: DTensor) -> DTensorSpec:
+    return tensor._spec
+
+
 def set_spec(tensor: DTensor, spec: DTensorSpec) -> None:
     tensor._spec = spec
 

@@ -44,6 +44,19 @@ def leaves(value: Any) -> list[Any]:
     return _pytree.tree_leaves(value)
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the values of a subclass. For any other tensor, itself."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    # Not `__tensor_flatten__`, which in torchao's float8 makes the host wait for the device.
+    held = [each for each in vars(tensor).values() if isinstance(each, torch.Tensor)]
+    return [inner for each in held for inner in inner_tensors(each)]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def take_metadata(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Give a wrapper another's dtype and device, which leaves that one unusable."""
     if tensor.is_meta == other.is_meta:

@@ -84,7 +84,8 @@ class DataParallel:
     def take_first_rank(self, tensor: torch.Tensor, first_axis: int = 0) -> None:
         """Overwrite `tensor` with the first rank's values, along the axes from `first_axis`."""
         for axis in self.axes[first_axis:]:
-            broadcast_first(tensor, axis.group, self.device.type)
+            for inner in compat.inner_tensors(tensor):
+                broadcast_first(inner, axis.group, self.device.type)
 
     def share_buffer(self, buffer: torch.Tensor) -> None:
         """Like `take_first_rank`, for a tensor that may be expanded, and is usually equal."""

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.timing import traced
 from .._setup.model_index import adopt_replacements
-from .._state.parameter import STANDS_FOR
+from .._state.parameter import STANDS_FOR, is_sharded
+from .._state.subclass import has_hooks
 from .._state.unit import UNIT, Unit, UnitState, units_in
-from .._tensor import ShardedDTensor, shard_like, sharding_of
+from .._tensor import ShardedDTensor, any_sharding_of, make_dtensor, shard_like
 from . import forward
 from .runtime import locate, run_for
 from .unit_view import UnitView
@@ -97,18 +97,16 @@ class Hooks:
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
         run_for(self.unit, self.unit.bind_sharded_if_idle)
-        # set_model_state_dict() builds stock DTensors from our placements, which cannot compute.
-        for name, value in state.items():
-            if type(value) is DTensor and (sharding := sharding_of(value)):
-                state[name] = shard_like(value, sharding)
         assigns = compat.load_assigns(metadata)
         # A load of only part of the unit is adopted later, perhaps after the optimizer is built.
         for key, own in compat.parameter_table(module).items() if assigns else ():
             new = state.get(prefix + key)
             if not isinstance(new, torch.Tensor) or isinstance(new, nn.Parameter):
                 continue
-            if isinstance(own, ShardedDTensor) and new.shape == own.shape:
-                state[prefix + key] = shard_like(new, own._sharding)
+            sharding = any_sharding_of(own) if own is not None and is_sharded(own) else None
+            if sharding and new.shape == sharding.shape and not has_hooks(compat.local_part(new)):
+                local = compat.local_tensor(shard_like(new, sharding))
+                state[prefix + key] = make_dtensor(local, sharding, type(own) is not ShardedDTensor)
 
     def _after_load(self, *_: Any) -> None:
         """Now, so that an optimizer built next gets the parameters that will train."""

@@ -21,7 +21,7 @@ from .._device.ordering import is_capturing
 from .._state.main_weight import any_steps
 from .._state.parameter import REPLACED, STANDS_FOR
 from .._state.unit import UnitState, owners_of
-from .._tensor import ShardedDTensor, shard_like
+from .._tensor import EVEN_CURE, ShardedDTensor, shard_like
 from .runtime import locate
 
 _ALIGNED = "_mfsdp_aligned"  # on an optimizer: the state and the layouts that were last matched
@@ -93,7 +93,7 @@ def _refuse_torchao(optimizer: Optimizer) -> None:
     if any(base.__module__ == "torchao.optim.adam" for base in type(optimizer).__mro__):
         raise TypeError(
             f"torchao's {type(optimizer).__name__} cannot train mfsdp's parameters, because it "
-            "assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.AdamW8bit."
+            f"assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.AdamW8bit. {EVEN_CURE}"
         )
 
 

@@ -293,9 +293,7 @@ class Root:
         if self._capture.is_captured:
             group.main.mark_captured()
         group.main.pack()
-        assert group.main.shard is not None
-        # Replicas may have been initialized from different seeds since they were sharded.
-        group.mesh.take_first_rank(group.main.shard.flat, first_axis=group.mesh.depth)
+        group.main.unify_replicas()
         part = f", group {unit.groups.index(group)}" if len(unit.groups) > 1 else ""
         label, routes = f"{unit.name}{part}{self._suffix}", routes_for(group.mesh, unit.settings)
         return GroupContext(label, routes, self.pools[group.mesh.backend], self.streams, self.waits)

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from mfsdp_layout import GlobalLayout, TensorAtomic, plan
-from torch.distributed.tensor import DTensor, Shard
 
-from .. import _compat as compat
 from .._state.group import Group
-from .._state.parameter import ManagedParameter, ModelParallel, as_parameter, mark_replaced
+from .._state.parameter import ManagedParameter, as_parameter, mark_replaced
 from .._state.settings import Settings
-from .._tensor import Bounds, Cut, ShardedDTensor, Sharding, stock_cut
+from .._state.subclass import Extension
+from .._tensor import make_dtensor
 from .managed_modules import ParameterInfo
 from .padding import warn_of_padding
+from .shardings import model_parallel_of, shard_mesh, shardings_for
 
 # What each rank of a mesh owns of whole tensors so far, so that owners rotate between groups.
 OwnerLoads = dict[tuple[Any, ...], list[float]]
@@ -27,13 +27,16 @@ def shard_parameters(
     alike: dict[tuple[Any, ...], list[ParameterInfo]] = {}
     for each in infos:
         dtypes = (each.tensor.dtype, each.dtype_override)
-        kind = (each.mesh, dtypes, each.tensor.requires_grad, each.is_quantized)
+        formats = (each.is_quantized, each.hooks_module is not None)
+        kind = (each.mesh, dtypes, each.tensor.requires_grad, formats)
         alike.setdefault(kind, []).append(each)
     groups = []
     for members in alike.values():
         group = meta_group(members, _shared_loads(members, settings, all_loads), settings)
         for info, parameter in zip(members, group.parameters, strict=True):
-            if info.name in real:
+            if parameter.extension is not None:
+                _take_subclass(parameter, info, settings, info.name in real)
+            elif info.name in real:
                 _take_values(parameter, info, settings)
             parameter.set_sharded(as_parameter(parameter.sharded, like=info.tensor))
         group.main.pack()
@@ -82,15 +85,14 @@ def _shared_loads(
 
 
 def _meta_parameter(info: ParameterInfo, layout: GlobalLayout) -> ManagedParameter:
-    sharding, model_parallel = _sharding_for(info, layout)
-    local = torch.empty(sharding.local_shape, dtype=info.tensor.dtype, device="meta")
+    shardings = whole, piece = shardings_for(info, layout)
+    local = torch.empty(whole.local_shape, dtype=info.tensor.dtype, device="meta")
+    extension = None
+    if info.hooks_module is not None:
+        extension = Extension(info.name, info.hooks_module, shard_mesh(info.mesh), piece, info.dim)
+    sharded = make_dtensor(local, whole, info.is_stock)
     return ManagedParameter(
-        info.name,
-        ShardedDTensor(local, sharding),
-        info.locations,
-        info.piece.shape,
-        info.dim,
-        model_parallel,
+        info.name, sharded, info.locations, shardings, info.dim, model_parallel_of(info), extension
     )
 
 
@@ -101,26 +103,20 @@ def _take_values(parameter: ManagedParameter, info: ParameterInfo, settings: Set
     mesh.take_first_rank(piece)
     rows = parameter.own_rows(piece) if mesh.axes else piece.new_empty(parameter.local_shape)
     local = rows.to(settings.home(mesh.device), copy=True).contiguous()
-    parameter.set_sharded(ShardedDTensor(local, parameter.sharding))
+    parameter.set_sharded(parameter.wrap(local))
 
 
-def _sharding_for(
-    info: ParameterInfo, layout: GlobalLayout
-) -> tuple[Sharding, ModelParallel | None]:
-    tensor, mesh = info.tensor, info.mesh
-    device_mesh, model_parallel = mesh.mesh, None
-    cuts: list[Cut] = []
-    if isinstance(tensor, DTensor):
-        reduced = mesh.all_dims if mesh.holds_parameters else ()
-        model_parallel = ModelParallel(tensor.device_mesh, tensor.placements, reduced)
-        if not mesh.holds_parameters:
-            device_mesh = compat.join_meshes(mesh.mesh, tensor.device_mesh)
-        first = device_mesh.ndim - tensor.device_mesh.ndim
-        for mesh_dim, placement in enumerate(tensor.placements, first):
-            if isinstance(placement, Shard):
-                so_far = Sharding(device_mesh, tensor.shape, tuple(cuts))
-                length = so_far.local_shape[placement.dim]
-                cuts.append(stock_cut(device_mesh, mesh_dim, placement.dim, length))
-    if mesh.depth:
-        cuts.append(Cut(mesh.cut_dims, info.dim, Bounds.in_layout(layout, info.name)))
-    return Sharding(device_mesh, tensor.shape, tuple(cuts)), model_parallel
+def _take_subclass(
+    parameter: ManagedParameter, info: ParameterInfo, settings: Settings, has_values: bool
+) -> None:
+    """Only the subclass can make more of its kind, so this starts from the original."""
+    piece, home = info.piece, settings.home(info.mesh.device)
+    if has_values:
+        piece = torch.empty_like(piece, device=home) if piece.is_meta else piece
+        info.mesh.take_first_rank(piece)
+    local = parameter.own_rows(piece)
+    if has_values and local.device != home:
+        local = local.to(home)
+    if has_values and settings.pin_memory and home != info.mesh.device:
+        local = local.pin_memory()
+    parameter.set_sharded(parameter.wrap(local))

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from mfsdp_layout import Placement, RowAtomic, TensorAtomic
+from mfsdp_layout import EvenChunks, Placement, RowAtomic, TensorAtomic
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
-from .._state.parameter import REPLACED, STANDS_FOR, Location
+from .._state.parameter import REPLACED, STANDS_FOR, Location, is_sharded
 from .._state.quantize import quantized_names, quantized_placement
 from .._state.settings import Settings
+from .._state.subclass import check_hooks, has_hooks
 from .._state.unit import Unit, unit_of
-from .._tensor import ShardedDTensor
 from .checks import check_gradient_dtype, tied_across_units
 from .walk import Buffer, walk
 
@@ -36,12 +37,26 @@ class ParameterInfo:
     is_quantized: bool = False
     dtype_override: torch.dtype | None = None
     cost: float | None = None  # to its owner, if the user gave a function
+    hooks_module: nn.Module | None = None  # its module, if it is a subclass with all-gather hooks
 
     def placed(self, wanted: Placement | None, settings: Settings) -> ParameterInfo:
+        ranks = self.mesh.count(self.mesh.cut_dims)
         if self.is_quantized and settings.quantize is not None:
             format = settings.quantize.format
-            wanted = quantized_placement(format, self.name, self.tensor, self.dim, wanted)
-        return replace(self, placement=wanted or RowAtomic())
+            wanted = quantized_placement(format, self.name, self.tensor, self.dim, wanted, ranks)
+        placed = replace(self, placement=wanted or RowAtomic())
+        if placed.is_stock and self.mesh.depth == 2 and self.piece.size(self.dim) % ranks:
+            raise ValueError(
+                f"With spread_optimizer=True, EvenChunks() needs rows that the {ranks} ranks "
+                f"divide, and {self.name!r} has {self.piece.size(self.dim)}. Give that parameter "
+                "RowAtomic(), in a dictionary of placements."
+            )
+        return placed
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it becomes a stock DTensor. That cannot shard a scalar."""
+        return isinstance(self.placement, EvenChunks) and self.tensor.ndim > 0
 
     @property
     def piece(self) -> torch.Tensor:
@@ -64,6 +79,7 @@ class ManagedModules:
         self._buffers: list[Buffer] = []
         self._found: dict[int, tuple[str, torch.Tensor, list[Location]]] = {}
         self._norms_and_biases: set[int] = set()
+        self._hooks_modules: dict[int, nn.Module] = {}
         for module in modules:
             if unit_of(module) is not None:
                 raise ValueError(f"This {type(module).__name__} is already sharded. Shard it once.")
@@ -81,6 +97,8 @@ class ManagedModules:
                 elif tensor is not None:
                     _check_shardable(name, tensor)
                     self._found.setdefault(id(tensor), (name, tensor, []))[2].append(location)
+                    if has_hooks(compat.local_part(tensor)):
+                        self._hooks_modules.setdefault(id(tensor), visit.module)
                     if "Norm" in type(visit.module).__name__ or name.endswith("bias"):
                         self._norms_and_biases.add(id(tensor))
 
@@ -93,6 +111,7 @@ class ManagedModules:
         """Give each parameter its mesh, dimension, placement and compute dtype."""
         tensors = {name: tensor for name, tensor, _ in self._found.values()}
         by_name = placements_by_name(placement, list(tensors))
+        default = _default_placement()
         quantized = quantized_names(settings.quantize, tensors) if settings.quantize else set()
         for name, tensor, locations in self._found.values():
             mesh, dim = locate(tensor)
@@ -104,6 +123,10 @@ class ManagedModules:
                 )
             _check_model_parallel(name, tensor, mesh)
             settings.check_mesh(mesh.count(mesh.shard_dims))
+            wanted = by_name.get(name, default)
+            if id(tensor) in self._hooks_modules:
+                named = placement.get(name) if isinstance(placement, Mapping) else None
+                wanted = _subclass_placement(name, named, mesh)
             info = ParameterInfo(
                 name,
                 tensor,
@@ -112,7 +135,8 @@ class ManagedModules:
                 dim % ndim,
                 is_quantized=name in quantized and id(tensor) not in self._norms_and_biases,
                 dtype_override=_dtype_override(name, tensor, settings.precision),
-            ).placed(by_name.get(name), settings)
+                hooks_module=self._hooks_modules.get(id(tensor)),
+            ).placed(wanted, settings)
             if settings.owner_cost is not None and isinstance(info.placement, TensorAtomic):
                 info = replace(info, cost=settings.owner_cost(name, info.rows_first_shape))
             self.parameters.append(info)
@@ -133,6 +157,7 @@ class ManagedModules:
                 (subject, f"requires_grad={tensor.requires_grad}"),
                 (subject, f"{each.placement} on dimension {each.dim}, cost {each.cost}"),
                 (subject, f"param_dtype_override_fn giving {each.dtype_override}"),
+                (subject, f"all-gather hooks: {each.hooks_module is not None}"),
                 (subject, f"quantized={each.is_quantized}"),
                 (subject, f"placements {getattr(tensor, 'placements', None)}"),
             ]
@@ -177,14 +202,34 @@ def placements_by_name(
         isinstance(each, Placement) for each in placement.values()
     ):
         raise ValueError(
-            "placement must be RowAtomic(), BlockAtomic(n) or TensorAtomic() from mfsdp_layout, "
-            f"or a dictionary of those by parameter name, not {placement!r}."
+            "placement must be RowAtomic(), BlockAtomic(n), TensorAtomic() or EvenChunks() from "
+            f"mfsdp_layout, or a dictionary of those by parameter name, not {placement!r}."
         )
     if unknown := [name for name in placement if name not in names]:
         raise ValueError(
             f"placement names {unknown[0]!r}, but this call manages only {names[:20]}."
         )
     return dict(placement)
+
+
+def _default_placement() -> Placement | None:
+    """For the parameters that the `placement` argument leaves out."""
+    name = os.environ.get("MFSDP_PLACEMENT") or "rows"
+    if name not in ("rows", "even"):
+        raise ValueError(f"MFSDP_PLACEMENT is {name!r}. Set it to 'rows' or 'even'.")
+    return EvenChunks() if name == "even" else None
+
+
+def _subclass_placement(name: str, named: Placement | None, mesh: DataParallel) -> Placement:
+    subject = f"Parameter {name!r} has all-gather hooks, which assume"
+    if named not in (None, EvenChunks()):
+        raise ValueError(f"{subject} EvenChunks(), not {named}. Leave it out of placement.")
+    if mesh.depth != 1 or not mesh.axes:
+        raise ValueError(
+            f"{subject} one shard axis that includes this rank. Give its module a mesh with one, "
+            "and no spread_optimizer."
+        )
+    return EvenChunks()
 
 
 def _dtype_override(
@@ -204,7 +249,7 @@ def _dtype_override(
 
 
 def _check_shardable(name: str, tensor: torch.Tensor) -> None:
-    if isinstance(tensor, ShardedDTensor) or STANDS_FOR in vars(tensor):
+    if is_sharded(tensor) or STANDS_FOR in vars(tensor):
         raise ValueError(
             f"Parameter {name!r} already belongs to another fully_shard call. Shard submodules "
             "before their parents; to shard tied weights, pass their modules as one list."
@@ -215,13 +260,14 @@ def _check_shardable(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"Parameter {name!r} is lazy. Run one forward before fully_shard.")
     check_gradient_dtype(name, tensor)
     local = compat.local_part(tensor)
-    if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
-        local.layout is not torch.strided or local.is_quantized
-    ):
+    if has_hooks(local):
+        check_hooks(name, local)
+    elif compat.is_wrapper(local) or local.layout is not torch.strided or local.is_quantized:
+        frozen = "" if tensor.requires_grad else ", list it in ignored_params"
         raise ValueError(
             f"Parameter {name!r} is a {type(local).__name__} whose values are not one dense "
-            "array, which mfsdp cannot lay out. List it in ignored_params, or store its parts as "
-            "separate plain parameters."
+            "array, which mfsdp cannot lay out. Give its class fsdp_pre_all_gather and "
+            f"fsdp_post_all_gather{frozen}, or store its parts as separate plain parameters."
         )
 
 

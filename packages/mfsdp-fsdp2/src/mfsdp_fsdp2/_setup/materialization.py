@@ -88,7 +88,10 @@ def _is_unset(values: torch.Tensor) -> bool:
 
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
-    return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    """Of a subclass, only a tensor that it wraps whole: NaN may mean something in its others."""
+    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    wrapped = (each for each in compat.inner_tensors(local) if each.shape == local.shape)
+    return next(wrapped, torch.empty(0, device="cpu"))
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:

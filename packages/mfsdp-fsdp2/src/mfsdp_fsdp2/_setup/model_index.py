@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from .. import _compat as compat
-from .._state.parameter import BORROWED, REPLACED, Location, ManagedParameter
+from .._state.parameter import BORROWED, REPLACED, Location, ManagedParameter, is_sharded
 from .._state.unit import Unit
-from .._tensor import ShardedDTensor
 from .checks import check_gradient_dtype, tied_across_units
 from .walk import Buffer, walk
 
@@ -148,7 +147,7 @@ def _refuse_unmanaged(name: str, tensor: torch.Tensor) -> NoReturn:
             f"A forward began outside the module given to full_parameters(), which holds {name!r}. "
             "Pass it the whole model, or leave the context first."
         )
-    if REPLACED in vars(tensor) or isinstance(tensor, ShardedDTensor):
+    if REPLACED in vars(tensor) or is_sharded(tensor):
         raise ValueError(tied_across_units(name, "a parameter of another module"))
     raise ValueError(
         f"Parameter {name!r} was added after fully_shard, so nothing averages its gradient and "

@@ -20,6 +20,7 @@ from .reducer import SlotReducer
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
+from .subclass_format import SubclassFormat
 from .unsharded_weight import UnshardedWeight
 from .weight_format import PlainFormat, QuantizedFormat, WeightFormat
 
@@ -54,19 +55,17 @@ class Group:
         return is_kept or self._context.routes.post_forward is not None
 
     def weight_format(self) -> WeightFormat:
-        """A new one, with nothing cached."""
-        first = self.parameters[0]
-        dtype = self.settings.compute_dtype(first.key, first.sharded.dtype)
-        contents = (self.layout, self.parameters, self.main, dtype)
+        """A new one, with nothing cached. For a subclass it is an estimate, as of plain weights."""
+        contents = (self.layout, self.parameters, self.main, self._compute_dtype())
         quantize = self.settings.quantize if self.is_quantized else None
         return QuantizedFormat(*contents, quantize) if quantize else PlainFormat(*contents)
 
     def prepare(self, context: GroupContext, on_gradient: Callable[[torch.Tensor], None]) -> None:
-        """Call while the group is sharded, and its gradient complete."""
+        """Call while the group is sharded, and its gradient complete. Collective."""
         self.gradient, self._trainable, self._context = None, [], context
         self.unsharded = UnshardedWeight(
             self.parameters,
-            self.weight_format(),
+            self._subclass_format() or self.weight_format(),
             self.main,
             self.mesh,
             self.settings,
@@ -118,6 +117,15 @@ class Group:
                 for each, trainable in zip(self.parameters, self._trainable, strict=True)
             ],
         ]
+
+    def _compute_dtype(self) -> torch.dtype:
+        first = self.parameters[0]
+        return self.settings.compute_dtype(first.key, first.sharded.dtype)
+
+    def _subclass_format(self) -> WeightFormat | None:
+        if self.parameters[0].extension is None:
+            return None
+        return SubclassFormat(self.parameters, self.mesh, self.settings, self._compute_dtype())
 
     def _part(self, parameters: Sequence[ManagedParameter]) -> Group:
         layout = self.layout.select([each.key for each in parameters])

@@ -42,6 +42,13 @@ class Shard:
         # Rows cut along another dimension are stored in the parameter's order, not the layout's.
         self.matches_layout = not any(each.dim for each in parameters)
 
+    def separate_storages(self) -> None:
+        """Keeps the memory. Stock DTensors within one storage cannot be copied, and look tied."""
+        for index, view in enumerate(self.locals):
+            start = view.storage_offset() * view.itemsize
+            storage = view.untyped_storage()[start : start + view.nbytes]
+            self.locals[index] = view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+
 
 class _Steps(threading.local):
     """The steps of all optimizers, even of those that hold no sharded parameter.
@@ -82,6 +89,9 @@ class MainWeight:
         self._mesh, self._settings = mesh, settings
         self.shard: Shard | None = None
         self.is_captured = False
+        self._has_stock = any(each.is_stock for each in parameters)
+        # A subclass keeps its values in its own way, so its group has no Shard.
+        self._is_subclass = parameters[0].extension is not None
         self._last_step = object()
 
     def note_step(self) -> None:
@@ -94,6 +104,8 @@ class MainWeight:
 
     def pack(self) -> None:
         """Move the parameters into one buffer, unless they are there, or on another device."""
+        if self._is_subclass:
+            return
         sharded = [each.sharded for each in self._parameters]
         dtypes = {tensor.dtype for tensor in sharded}
         home = self._settings.home(self._mesh.device).type
@@ -102,6 +114,8 @@ class MainWeight:
         elif self.shard is None or not self._is_packed() or self.shard.flat.dtype not in dtypes:
             # Always new memory: the user may hold an alias of the old values.
             shard = Shard(self._layout, self._parameters, self._mesh, dtypes.pop(), self._settings)
+            if self._has_stock:
+                shard.separate_storages()
             compat.foreach_copy(shard.locals, self._locals())
             for tensor, local in zip(sharded, shard.locals, strict=True):
                 compat.set_local_tensor(tensor, local)
@@ -109,6 +123,15 @@ class MainWeight:
         else:
             for tensor, local in zip(sharded, self.shard.locals, strict=True):
                 compat.set_local_tensor(tensor, local)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._memory())
+
+    def unify_replicas(self) -> None:
+        """They may have been initialized from different seeds. Collective."""
+        for each in self._memory():
+            self._mesh.take_first_rank(each, first_axis=self._mesh.depth)
 
     def copy_into(self, target: DBuffer, stamp: Stamp) -> None:
         if self.shard is not None and self.shard.matches_layout and stamp.addresses is None:
@@ -120,8 +143,13 @@ class MainWeight:
     def stamp(self) -> Stamp:
         watched, packed = self._watched()
         counters = (*compat.versions(watched), *map(compat.local_accesses, watched))
+        if self._has_stock:  # whose operations move their own counters, and not the local ones
+            counters += (*compat.versions(map(_SHARDED, self._parameters)), compat.list_edits())
+        if self._is_subclass:
+            counters += compat.versions(self._memory())
         last_step = object() if self.is_captured else self._last_step
-        return Stamp(last_step, counters, None if packed else _addresses(watched), any_steps.last)
+        addresses = None if packed else _addresses(self._memory() if self._is_subclass else watched)
+        return Stamp(last_step, counters, addresses, any_steps.last)
 
     def has_changed(self, since: Stamp) -> bool:
         now = self.stamp()
@@ -131,17 +159,23 @@ class MainWeight:
 
     @property
     def is_exposed(self) -> bool:
-        """Whether the user has ever taken one of its local tensors."""
-        return any(map(compat.is_exposed, self._watched()[0]))
+        """Whether the user has ever taken one of its local tensors. A stock DTensor never tells."""
+        return self._has_stock or any(map(compat.is_exposed, self._watched()[0]))
 
     def mark_exposed(self) -> None:
         compat.mark_exposed(self._parameters[0].local)
+
+    def _memory(self) -> list[torch.Tensor]:
+        if self._is_subclass:
+            return [inner for each in self._locals() for inner in compat.inner_tensors(each)]
+        return [self.shard.flat] if self.shard else []
 
     def _watched(self) -> tuple[list[torch.Tensor], bool]:
         """The local tensors whose counters matter, and whether all are the shard's own views."""
         locals_ = self._locals()
         packed = self.shard is not None and all(map(operator.is_, locals_, self.shard.locals))
-        return locals_[:1] if packed else locals_, packed  # views share their buffer's counters
+        are_views = packed and not self._has_stock  # which share their buffer's counters
+        return locals_[:1] if are_views else locals_, packed
 
     def _locals(self) -> list[torch.Tensor]:
         return compat.local_tensors([*map(_SHARDED, self._parameters)])

@@ -8,13 +8,23 @@ import torch
 from mfsdp_comm import DBuffer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .. import _compat as compat
-from .._tensor import ShardedDTensor, Sharding, shard_like, user_attributes
+from .._tensor import (
+    ShardedDTensor,
+    Sharding,
+    any_sharding_of,
+    become,
+    make_dtensor,
+    shard_like,
+    user_attributes,
+)
+from .subclass import Extension, has_hooks, own_chunk
 
 # Attributes that mark a tensor.
 REPLACED = "_mfsdp_replaced"  # a parameter that its model no longer uses; the value is its name
+_STOCK = "_mfsdp_stock"  # a sharded parameter that is a stock DTensor, under `EvenChunks`
 STANDS_FOR = "_mfsdp_stands_for"  # an unsharded parameter; the value is the sharded one
 BORROWED = "_mfsdp_borrowed"  # a copy that full_parameters() has put in a module
 
@@ -40,20 +50,23 @@ class ManagedParameter:
     def __init__(
         self,
         key: str,
-        sharded: ShardedDTensor,
+        sharded: DTensor,
         locations: list[Location],
-        piece_shape: torch.Size,
+        shardings: tuple[Sharding, Sharding],
         dim: int,
         model_parallel: ModelParallel | None,
+        extension: Extension | None,
     ) -> None:
         self.key = key  # in the group's layout
         self.name = key  # within the root, once that is known
         self.sharded = sharded
+        self.is_stock = type(sharded) is DTensor
         self.locations = locations
-        self.piece_shape = piece_shape
+        self.sharding, self._piece_sharding = shardings
+        self.piece_shape = self._piece_sharding.shape
         self.dim = dim
         self.model_parallel = model_parallel
-        self.sharding: Sharding = sharded._sharding
+        self.extension = extension  # if it is a tensor subclass with all-gather hooks
         self.local_shape = self.sharding.local_shape
         self.was_meta = sharded.is_meta  # until a forward has checked its values
 
@@ -70,11 +83,17 @@ class ManagedParameter:
     def relocate(self, name: str, locations: list[Location]) -> None:
         self.name, self.locations = name, locations
 
-    def set_sharded(self, sharded: ShardedDTensor) -> None:
+    def wrap(self, local: torch.Tensor) -> DTensor:
+        """This rank's rows of a tensor like the parameter, as a DTensor."""
+        return make_dtensor(local, self.sharding, self.is_stock)
+
+    def set_sharded(self, sharded: DTensor) -> None:
         self.sharded, self.was_meta = sharded, sharded.is_meta
+        self._mark()
 
     def note_conversion(self) -> None:
         self.was_meta |= self.sharded.is_meta
+        self._mark()
 
     def mark_initialized(self) -> None:
         self.was_meta = False
@@ -82,8 +101,9 @@ class ManagedParameter:
     def take_over(self, old: ManagedParameter) -> None:
         """Become `old` in a new layout. The user's parameter stays the same object."""
         old.sharded.grad = None
-        old.sharded._become(self.sharded)
+        become(old.sharded, self.sharded)
         self.sharded, self.name, self.was_meta = old.sharded, old.name, False
+        self._mark()
 
     def adopt(self, replacement: torch.Tensor) -> None:
         """Take over a parameter that the user put in this one's place."""
@@ -94,12 +114,17 @@ class ManagedParameter:
                 "fully_shard, or call unshard_model, resize it and shard again."
             )
         previous = self.sharded
-        if isinstance(replacement, ShardedDTensor) and replacement._sharding == self.sharding:
+        is_alike = type(replacement) is type(previous)
+        if isinstance(replacement, DTensor) and is_alike and self._is_cut_alike(replacement):
+            self._check_subclass(compat.local_tensor(replacement))
             self.sharded = replacement
             vars(replacement).pop(REPLACED, None)
         else:
-            self.sharded = as_parameter(shard_like(replacement, self.sharding), like=replacement)
+            local = self._rows_of(replacement)
+            self._check_subclass(local)
+            self.sharded = as_parameter(self.wrap(local), like=replacement)
             mark_replaced(replacement, self.name)
+        self._mark()
         mark_replaced(previous, self.name)
         self.bind(self.sharded)
 
@@ -115,19 +140,20 @@ class ManagedParameter:
 
     def own_rows(self, piece: torch.Tensor) -> torch.Tensor:
         """This rank's part of the piece."""
-        if not self.sharding.cuts or self.sharding.cuts[-1].stock:
-            return piece
-        cut = self.sharding.cuts[-1]
-        position = self.sharding.position(cut.mesh_dims)
-        start, stop = cut.bounds[position : position + 2]
-        return (piece if piece.ndim else piece[None]).narrow(self.dim, start, stop - start)
+        cuts = self._piece_sharding.cuts
+        if self.extension is not None:
+            position = self._piece_sharding.position(cuts[0].mesh_dims)
+            return own_chunk(piece, len(cuts[0].bounds) - 1, position, self.dim)
+        return self._piece_sharding.piece_of(piece[None] if cuts and not piece.ndim else piece)
 
     def gather_piece(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """A new copy of the main weight's piece, or that of a tensor like it. Collective."""
+        if self.extension is not None and tensor is None:
+            return self._gather_subclass()
         source = shard_like(self.sharded if tensor is None else tensor, self.sharding)
         local = compat.local_tensor(source)
         local = local if local.is_meta else local.to(self.sharding.mesh.device_type)  # if offloaded
-        return self.sharding.gather(local, keep_cuts=sum(cut.stock for cut in self.sharding.cuts))
+        return self._piece_sharding.gather(local)
 
     def unsharded(self, piece: torch.Tensor) -> torch.Tensor:
         """The piece as the module knew it before sharding: plain, or a stock DTensor."""
@@ -154,6 +180,48 @@ class ManagedParameter:
             gradient = compat.wait_for_tensor(gradient.to_local())
         return gradient.to_dense() if gradient.is_sparse else gradient
 
+    def _mark(self) -> None:
+        vars(self.sharded).pop(_STOCK, None)
+        if self.is_stock:
+            vars(self.sharded)[_STOCK] = True
+            compat.count_data_accesses()
+
+    def _is_cut_alike(self, tensor: torch.Tensor) -> bool:
+        return any_sharding_of(tensor) == self.sharding
+
+    def _rows_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.extension is None or isinstance(tensor, DTensor) or self.model_parallel:
+            return compat.local_tensor(shard_like(tensor, self.sharding))
+        return self.own_rows(tensor.detach())
+
+    def _check_subclass(self, local: torch.Tensor) -> None:
+        if type(local) is not type(self.local) and (self.extension or has_hooks(local)):
+            raise ValueError(
+                f"Parameter {self.name!r} was sharded as a {type(self.local).__name__} and then "
+                f"replaced by a {type(local).__name__}, which is gathered in another way. Convert "
+                "it before fully_shard, and load into it without assign=True."
+            )
+
+    def _gather_subclass(self) -> torch.Tensor:
+        """Only the subclass knows its parts, so this goes through its own collectives."""
+        placements = list(self.sharded.placements)
+        placements[self._piece_sharding.cut_mesh_dims[0]] = Replicate()
+        source: Any = self.sharded.detach()
+        if self.local.device.type not in ("meta", self.sharding.mesh.device_type):  # offloaded
+            source = self.wrap(self.local.to(self.sharding.mesh.device_type))
+        whole = compat.wait_for_tensor(source.redistribute(placements=placements).to_local())
+        if type(whole) is type(self.local):
+            return whole
+        # A subclass that only wraps its values may leave the wrapper behind.
+        piece = compat.local_tensor(source).new_zeros(self.piece_shape)
+        piece.copy_(whole)
+        return piece
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a sharded parameter of ours, rather than tensor parallelism's or FSDP2's."""
+    return isinstance(tensor, ShardedDTensor) or bool(vars(tensor).get(_STOCK))
+
 
 def mark_replaced(parameter: torch.Tensor, name: str) -> None:
     """Note that a model no longer uses `parameter`, so training it would achieve nothing."""
@@ -163,6 +231,7 @@ def mark_replaced(parameter: torch.Tensor, name: str) -> None:
 def as_parameter(tensor: Any, like: torch.Tensor) -> Any:
     """`tensor` as a parameter with the trainability, attributes and gradient hooks of `like`."""
     parameter = nn.Parameter(tensor, like.requires_grad)
-    vars(parameter).update(user_attributes(like))
+    fields = vars(compat.local_part(parameter))  # in which a subclass keeps its values
+    vars(parameter).update({k: v for k, v in user_attributes(like).items() if k not in fields})
     compat.set_hook_tables(parameter, compat.hook_tables(like))
     return parameter

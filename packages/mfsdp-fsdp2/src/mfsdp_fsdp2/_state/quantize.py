@@ -8,10 +8,12 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from mfsdp_comm import BlockFormat
-from mfsdp_layout import BlockAtomic, Placement, RowAtomic, TensorAtomic
+from mfsdp_layout import BlockAtomic, EvenChunks, Placement, RowAtomic, TensorAtomic
 from torch.distributed.tensor import DTensor, Shard
 
+from .. import _compat as compat
 from .._integers import ceil_div
+from .subclass import has_hooks
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,17 @@ def quantized_names(quantize: Quantize, tensors: dict[str, torch.Tensor]) -> set
         and tensor.ndim in (2, 3)
         and tensor.is_floating_point()
         and tensor.itemsize > 1
+        and not has_hooks(compat.local_part(tensor))
     }
 
 
 def quantized_placement(
-    format: BlockFormat, name: str, tensor: torch.Tensor, dim: int, wanted: Placement | None
+    format: BlockFormat,
+    name: str,
+    tensor: torch.Tensor,
+    dim: int,
+    wanted: Placement | None,
+    ranks: int,
 ) -> Placement:
     """The placement that keeps blocks whole. One that the user asked for must do so too."""
     steps = (1,) * (tensor.ndim - 2) + format.block
@@ -66,10 +74,13 @@ def quantized_placement(
     if wanted is None:
         return BlockAtomic(steps[0]) if steps[0] > 1 else RowAtomic()
     rows = wanted.block_size if isinstance(wanted, BlockAtomic) else 1
+    if isinstance(wanted, EvenChunks):
+        rows = ceil_div(len(compat.local_part(tensor)), ranks) if ranks > 1 else steps[0]
     if not isinstance(wanted, TensorAtomic) and rows % steps[0]:
         raise ValueError(
             f"{wanted} would cut the blocks of {name!r}, which in {format} are {steps[0]} rows "
-            f"high. Leave the placement out, or use a multiple of BlockAtomic({steps[0]})."
+            f"high. Leave out the placement and MFSDP_PLACEMENT, or use a multiple of "
+            f"BlockAtomic({steps[0]})."
         )
     return wanted
 

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import torch
 from mfsdp_comm import DBuffer
 from mfsdp_layout import GlobalLayout
+from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
-from .._tensor import ShardedDTensor
+from .._tensor import defer, resume
 from .main_weight import Shard
 from .parameter import ManagedParameter
 from .references import ReferenceCounts
@@ -23,12 +24,11 @@ class _Buffer:
     def __init__(self, shard: Shard, parameters: Sequence[ManagedParameter]) -> None:
         self.shard = shard
         self.tensors = [
-            ShardedDTensor(local, each.sharding)
-            for local, each in zip(shard.locals, parameters, strict=True)
+            each.wrap(local) for local, each in zip(shard.locals, parameters, strict=True)
         ]
         self._counts = ReferenceCounts(self.tensors, shard)
 
-    def adopt(self, index: int, tensor: ShardedDTensor) -> None:
+    def adopt(self, index: int, tensor: DTensor) -> None:
         """Move a gradient here from another buffer. It stays the same object."""
         compat.set_local_tensor(tensor, self.shard.locals[index].copy_(compat.local_tensor(tensor)))
         self.tensors[index] = tensor
@@ -157,7 +157,7 @@ class ShardedGradient:
                         tensor.add_(current)
                     parameter.sharded.grad = current = tensor
             if complete is not None and current is tensor:
-                tensor._defer(complete)
+                defer(tensor, complete)
         compat.run_post_accumulate_hooks(updated)
 
     def invalidate(self) -> None:
@@ -166,7 +166,7 @@ class ShardedGradient:
         if self._buffer is not None:
             self._resume(self._buffer)
             for tensor in self._buffer.tensors:
-                tensor._defer(_refuse_interrupted)
+                defer(tensor, _refuse_interrupted)
         self._buffer, self._is_freed = None, False
         self.is_uninitialized, self.is_deferred = True, False
 
@@ -204,8 +204,7 @@ class ShardedGradient:
         if not self.is_deferred:
             return False
         for tensor, local in zip(buffer.tensors, buffer.shard.locals, strict=True):
-            if tensor._is_deferred:
-                tensor._resume(local)
+            resume(tensor, local)
         self.is_deferred = False
         return True
 
@@ -224,7 +223,7 @@ class ShardedGradient:
             if index not in gone:
                 new.adopt(index, tensor)
             elif was_deferred and self._parameters[index].sharded.grad is not tensor:
-                tensor._defer(_refuse_discarded)
+                defer(tensor, _refuse_discarded)
 
 
 def _write_scaled(target: torch.Tensor, source: torch.Tensor, scale: float) -> None:

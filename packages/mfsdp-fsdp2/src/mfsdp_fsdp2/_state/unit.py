@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import torch
 from mfsdp_comm import CommunicationError
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
 from .._device.ordering import current_stream, wait_stream
-from .._tensor import ShardedDTensor
 from .gradient import Gradient
 from .group import Group
-from .parameter import Location, ManagedParameter
+from .parameter import Location, ManagedParameter, is_sharded
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
@@ -170,7 +170,8 @@ class Unit:
             group.prepare(context, functools.partial(on_gradient, reference))
             owner = (reference, weakref.ref(group))
             for parameter in group.parameters:
-                vars(parameter.sharded)[_OWNER] = owner
+                if not parameter.is_stock:  # which would pickle its attributes
+                    vars(parameter.sharded)[_OWNER] = owner
                 vars(parameter.local.untyped_storage())[_OWNER] = owner
         self.weights = [group.unsharded for group in self.groups if group.unsharded]
 
@@ -357,9 +358,10 @@ def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
 
 
 def _owner_of_memory(tensor: torch.Tensor) -> Any:
-    """For aliases of a parameter, and after `.to()` on a submodule has cleared its attributes."""
-    local = compat.local_tensor(tensor) if isinstance(tensor, ShardedDTensor) else tensor
-    is_plain = type(local) in (torch.Tensor, nn.Parameter) and local.layout is torch.strided
+    """For stock DTensors, aliases, and after `.to()` on a submodule has cleared the attributes."""
+    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    is_plain = type(local) in (torch.Tensor, nn.Parameter) or is_sharded(tensor)
+    is_plain = is_plain and local.layout is torch.strided
     return getattr(local.untyped_storage(), _OWNER, None) if is_plain else None
 
 

@@ -159,8 +159,7 @@ class UnshardedWeight:
                 self._keep_post_forward_shard(views)
         self._is_readable = True
         if self._tensors is None:
-            arguments = (views.memory, self._format.tensors, self._on_gradient)
-            self._tensors = UnshardedParameters(self._parameters, *arguments)
+            self._tensors = self._format.stand_ins(views.memory, self._on_gradient)
         else:
             self._tensors.attach(views.memory)
 
@@ -175,6 +174,7 @@ class UnshardedWeight:
                 wait_stream(reader)
         self._is_readable = False
         gather, self._gather, self._views = self._gather, None, None
+        reusable &= self._format.is_reusable
         # A graph's replay may overwrite a free slot.
         reusable &= not self._main.is_captured or is_capturing(self._mesh.device)
         self._lease.release(self._version if reusable and gather is None else None)
@@ -201,8 +201,8 @@ class UnshardedWeight:
             if not self._format.accepts_edits:
                 raise RuntimeError(
                     f"Parameter {parameter.name!r} was modified while gathered, but that copy is "
-                    "quantized, so the edit was dropped. Exclude it from quantization, or edit it "
-                    "after reshard() or inside full_parameters()."
+                    "quantized or made by its subclass, so the edit was dropped. Exclude it from "
+                    "quantization, or edit it after reshard() or inside full_parameters()."
                 )
             local = parameter.local
             values = parameter.own_rows(piece).to(local.device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +13,7 @@ from .._device.slots import aligned
 from .main_weight import MainWeight, Stamp
 from .parameter import ManagedParameter
 from .quantize import Quantize
+from .unsharded_parameters import UnshardedParameters
 
 
 class WeightFormat(Protocol):
@@ -22,6 +23,7 @@ class WeightFormat(Protocol):
     sent_nbytes: int  # the part of it that the gather fills
     cached_nbytes: int  # kept between gathers, outside the slot
     accepts_edits: bool  # whether an edit of an unsharded weight can go back to the main weight
+    is_reusable: bool  # whether a slot that was given back can serve again without a gather
 
     def buffer(self, memory: torch.Tensor, axes: Sequence[Axis]) -> Any:
         """The part of a slot that the gather fills."""
@@ -30,10 +32,12 @@ class WeightFormat(Protocol):
         """Put this rank's main weight, whose values `stamp` names, into its part of the buffer."""
 
     def unpack(self, buffer: Any, memory: torch.Tensor) -> None:
-        """After the gather, make what `tensors` views readable."""
+        """After the gather, make what `stand_ins` view readable."""
 
-    def tensors(self, memory: torch.Tensor) -> list[torch.Tensor]:
-        """Each parameter's piece, as a contiguous view of `memory`."""
+    def stand_ins(
+        self, memory: torch.Tensor, on_gradient: Callable[[torch.Tensor], None]
+    ) -> UnshardedParameters:
+        """The tensors that modules compute with. They read from `memory`, or a later slot."""
 
     def free_cache(self) -> None: ...
 
@@ -45,7 +49,7 @@ class PlainFormat:
     dimension first, so it is copied into order, behind the lanes.
     """
 
-    accepts_edits = True
+    accepts_edits = is_reusable = True
     cached_nbytes = 0
 
     def __init__(
@@ -75,15 +79,20 @@ class PlainFormat:
         for each in self._copies:
             self._copy(each, memory).copy_(self._arrived(each, buffer))
 
-    def tensors(self, memory: torch.Tensor) -> list[torch.Tensor]:
+    def stand_ins(
+        self, memory: torch.Tensor, on_gradient: Callable[[torch.Tensor], None]
+    ) -> UnshardedParameters:
+        return UnshardedParameters(self._parameters, memory, self._pieces, on_gradient)
+
+    def free_cache(self) -> None:
+        pass
+
+    def _pieces(self, memory: torch.Tensor) -> list[torch.Tensor]:
         buffer = self.buffer(memory, ())
         return [
             self._copy(each, memory) if each in self._copies else self._arrived(each, buffer)
             for each in self._parameters
         ]
-
-    def free_cache(self) -> None:
-        pass
 
     def _sent_nbytes(self) -> int:
         return DBuffer.numel(self._layout, (), ()) * self._dtype.itemsize

@@ -1,19 +1,34 @@
 """Sharded tensors: DTensors with uneven rows that behave as the whole tensor would."""
 
-from . import elementwise, gathering, reductions, views  # noqa: F401 (they register handlers)
+from . import elementwise, gathering, reductions, stock_api, views  # noqa: F401 (they register handlers)
 from .bounds import Bounds
-from .sharding import Cut, Sharding, as_bytes, broadcast_first, stock_cut
-from .tensor import ShardedDTensor, shard_like, sharding_of, user_attributes
+from .deferral import defer, resume
+from .sharding import EVEN_CURE, Cut, Sharding, as_bytes, broadcast_first, stock_sharding
+from .tensor import (
+    ShardedDTensor,
+    any_sharding_of,
+    become,
+    make_dtensor,
+    shard_like,
+    sharding_of,
+    user_attributes,
+)
 
 __all__ = [
+    "EVEN_CURE",
     "Bounds",
     "Cut",
     "ShardedDTensor",
     "Sharding",
+    "any_sharding_of",
     "as_bytes",
+    "become",
     "broadcast_first",
+    "defer",
+    "make_dtensor",
+    "resume",
     "shard_like",
     "sharding_of",
-    "stock_cut",
+    "stock_sharding",
     "user_attributes",
 ]

@@ -21,6 +21,11 @@ from .._integers import ceil_div
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _MOST_BROADCASTS = 4  # to gather one tensor over one mesh dimension
 
+EVEN_CURE = (
+    "For code that assumes FSDP2's even shards, pass placement=EvenChunks() to fully_shard, or set "
+    "MFSDP_PLACEMENT=even."
+)
+
 
 class Cut(NamedTuple):
     """A split of one tensor dimension, within the piece that earlier cuts left."""
@@ -29,7 +34,7 @@ class Cut(NamedTuple):
     dim: int
     # The rank at position i holds bounds[i]:bounds[i + 1]. A tuple if `stock`, else a `Bounds`.
     bounds: Sequence[int]
-    stock: bool = False  # PyTorch's even chunks, from tensor parallelism
+    stock: bool = False  # PyTorch's even chunks, from tensor parallelism or `EvenChunks`
 
 
 def stock_cut(mesh: DeviceMesh, mesh_dim: int, dim: int, length: int) -> Cut:
@@ -88,12 +93,26 @@ class Sharding:
     @cached_property
     def placements(self) -> tuple[Placement, ...]:
         placements: list[Placement] = [Replicate()] * self.mesh.ndim
-        for cut in self.cuts:
+        for index, cut in enumerate(self.cuts):
             for mesh_dim in cut.mesh_dims:
                 placements[mesh_dim] = (
-                    Shard(cut.dim) if cut.stock else RowShard(self._bare(), cut, mesh_dim)
+                    self._stock_placement(cut, self.cuts[:index])
+                    if cut.stock
+                    else RowShard(self._bare(), cut, mesh_dim)
                 )
         return tuple(placements)
+
+    def evenly_cut(self, mesh_dim: int, dim: int) -> Sharding:
+        """This one, with each rank's box cut further into PyTorch's even chunks."""
+        length = self.local_shape[dim] if self.is_member else self.shape[dim]
+        cut = stock_cut(self.mesh, mesh_dim, dim, length)
+        return Sharding(self.mesh, self.shape, (*self.cuts, cut))
+
+    def has_rows_of(self, shape: torch.Size) -> bool:
+        """Whether the same cuts suit a tensor of this shape."""
+        if not (shape and self.shape):
+            return shape == self.shape
+        return all(shape[cut.dim : cut.dim + 1] == (self.shape[cut.dim],) for cut in self.cuts)
 
     def spec(self, dtype: torch.dtype) -> compat.DTensorSpec:
         if dtype not in self._specs:
@@ -122,11 +141,11 @@ class Sharding:
         piece = self.piece_of(whole.reshape(self._cut_shape))
         return piece.clone(memory_format=torch.contiguous_format)
 
-    def gather(self, local: torch.Tensor, keep_cuts: int = 0) -> torch.Tensor:
-        """Undo all cuts but the first `keep_cuts`, into new memory. Collective."""
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        """Undo all cuts, into new memory. Collective."""
         self._before_collective()
         piece = local if local.is_meta else local.to(self.mesh.device_type)
-        for cut in reversed(self.cuts[keep_cuts:]):
+        for cut in reversed(self.cuts):
             stride = 1
             for depth in reversed(range(len(cut.mesh_dims))):
                 ranks = self.mesh.size(cut.mesh_dims[depth])
@@ -160,6 +179,12 @@ class Sharding:
         for mesh_dim in range(self.mesh.ndim if self.is_member else 0):
             if mesh_dim not in self.cut_mesh_dims:
                 broadcast_first(local, self.mesh.get_group(mesh_dim), self.mesh.device_type)
+
+    def _stock_placement(self, cut: Cut, earlier: Sequence[Cut]) -> Placement:
+        """PyTorch cuts in the mesh's order, unless a strided shard says what came before it."""
+        before = [d for each in earlier if each.dim == cut.dim for d in each.mesh_dims]
+        pieces = math.prod(self.mesh.size(d) for d in before if d > cut.mesh_dims[0])
+        return compat.StridedShard(cut.dim, split_factor=pieces) if pieces > 1 else Shard(cut.dim)
 
     def _before_collective(self) -> None:
         compat.run_uncompiled("an operation that needs other ranks' rows")
@@ -213,11 +238,7 @@ class RowShard(compat.UnevenShard):
         return not self == other
 
     def __hash__(self) -> int:
-        # PyTorch hashes placements to look up its sharding rules, which assume even chunks.
-        raise TypeError(
-            "A stock DTensor cannot compute with an mfsdp placement, whose shards are uneven. "
-            "Make tensors with torch.zeros_like(parameter) and copy_() into them."
-        )
+        return hash(self.cut)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowShard, (self.sharding, self.cut, self.mesh_dim)
@@ -229,6 +250,28 @@ class RowShard(compat.UnevenShard):
         return f"RowShard(dim={self.cut.dim}, bounds={self.cut.bounds})"
 
     __str__ = __repr__
+
+
+def stock_sharding(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
+) -> Sharding | None:
+    """What PyTorch's own placements mean; None if they are partial, or give a rank no one box."""
+    order: list[tuple[int, int]] = []  # of the cuts, as (mesh dimension, tensor dimension)
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        if type(placement) is Shard or type(placement) is compat.StridedShard:
+            at, pieces, wanted = 0, 1, getattr(placement, "split_factor", 1)
+            while pieces < wanted and at < len(order):
+                pieces *= mesh.size(order[at][0]) if order[at][1] == placement.dim else 1
+                at += 1
+            if pieces != wanted:
+                return None
+            order.insert(at, (mesh_dim, placement.dim))
+        elif type(placement) is not Replicate:
+            return None
+    sharding = Sharding(mesh, shape)
+    for mesh_dim, dim in order:
+        sharding = sharding.evenly_cut(mesh_dim, dim)
+    return sharding
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

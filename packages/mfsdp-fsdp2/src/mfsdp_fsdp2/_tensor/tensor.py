@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from .. import _compat as compat
 from .._compat import frames
 from . import checkpoint, dispatch
 from .bounds import Bounds
-from .sharding import Cut, RowShard, Sharding, stock_cut
+from .sharding import EVEN_CURE, Cut, RowShard, Sharding, stock_sharding
 
 _OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
 
@@ -35,7 +36,7 @@ class ShardedDTensor(compat.DTensorBase):
 
     _sharding: Sharding
     _lazy_view: LazyView | None = None
-    _produce: Callable[[], None] | None = None
+    _produce: Callable[[], None] | None = None  # set while its values are deferred
 
     def __new__(cls, local: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
         stride = sharding.stride if sharding.cuts else local.stride()
@@ -76,19 +77,12 @@ class ShardedDTensor(compat.DTensorBase):
         self._sharding = sharding
         compat.set_spec(self, sharding.spec(self.dtype))
 
-    def _defer(self, produce: Callable[[], None]) -> None:
-        """Withhold the values until first use; `produce` must then call `_resume`."""
-        self._produce = produce
-        compat.drop_local_tensor(self)
-
-    @property
-    def _is_deferred(self) -> bool:
-        return self._produce is not None
-
-    def _resume(self, local: torch.Tensor) -> None:
-        """End a deferral: the values are now in `local`."""
-        compat.set_local_tensor(self, local)
-        self._produce = None
+    @classmethod
+    def _convert(cls, tensor: DTensor, sharding: Sharding) -> None:
+        """Turn a stock DTensor into one of ours, in place."""
+        converted: Any = tensor
+        converted.__class__ = cls
+        converted._set_sharding(sharding)
 
     @compat.never_compiled
     def _provide_local(self) -> None:
@@ -148,12 +142,8 @@ class ShardedDTensor(compat.DTensorBase):
         mesh = device_mesh or self.device_mesh
         if mesh != self.device_mesh:
             raise NotImplementedError("redistribute() cannot change the device mesh.")
-        if (sharding := sharding_in(placements)) is not None:
-            if sharding.shape != self.shape:
-                raise ValueError(
-                    f"These placements describe shape {tuple(sharding.shape)}, "
-                    f"not {tuple(self.shape)}."
-                )
+        if sharding_in(placements) is not None:
+            sharding = sharding_for(mesh, placements, self.shape)
             target = self.to(options.get("forward_dtype") or self.dtype)
             moved = ShardedDTensor(
                 torch.empty(sharding.local_shape, dtype=target.dtype, device=self.device), sharding
@@ -306,23 +296,64 @@ def sharding_in(placements: Sequence[Placement]) -> Sharding | None:
     return next((each.sharding for each in placements if isinstance(each, RowShard)), None)
 
 
+def sharding_for(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size) -> Sharding:
+    """For a tensor that borrows the placements of one of ours."""
+    known = sharding_in(placements)
+    assert known is not None
+    if mesh != known.mesh or tuple(placements) != known.placements or not known.has_rows_of(shape):
+        raise ValueError(
+            f"The placements of an mfsdp tensor name the rows of its own shape, "
+            f"{tuple(known.shape)}, and hold only all together and on its mesh. They cannot "
+            f"describe shape {tuple(shape)} as {tuple(placements)}. {EVEN_CURE}"
+        )
+    return Sharding(mesh, torch.Size(shape), known.cuts)
+
+
+def make_dtensor(local: torch.Tensor, sharding: Sharding, stock: bool) -> DTensor:
+    if not stock:
+        return ShardedDTensor(local, sharding)
+    # It would take on a view's storage offset, and then could not be saved or deep-copied.
+    like = local.new_empty(0) if local.storage_offset() else local
+    tensor: DTensor = DTensor(like, sharding.spec(local.dtype), requires_grad=False)
+    compat.set_local_tensor(tensor, local)
+    return tensor
+
+
+def become(tensor: DTensor, other: DTensor) -> None:
+    """Give `tensor` the class, rows and memory of `other`. It stays the same object."""
+    vars(tensor).pop("_sharding", None)
+    tensor.__class__ = type(other)
+    if isinstance(tensor, ShardedDTensor) and isinstance(other, ShardedDTensor):
+        tensor._become(other)
+    else:
+        compat.take_metadata(tensor, other)
+        compat.set_local_tensor(tensor, compat.local_tensor(other))
+        compat.set_spec(tensor, compat.spec_of(other))
+
+
 def sharding_of(tensor: torch.Tensor) -> Sharding | None:
-    """The sharding of a tensor that is cut in our way; None for any other."""
+    """The sharding of a tensor, ours or stock, of which each rank holds a box; None if whole."""
+    sharding = any_sharding_of(tensor)
+    return sharding if sharding and sharding.cuts else None
+
+
+def any_sharding_of(tensor: torch.Tensor) -> Sharding | None:
+    """Like `sharding_of`, but a replicated DTensor has one too."""
     if isinstance(tensor, ShardedDTensor):
-        return tensor._sharding if tensor._sharding.cuts else None
-    # PyTorch's checkpoint helpers build stock DTensors from a parameter's placements.
-    if isinstance(tensor, DTensor) and (sharding := sharding_in(tensor.placements)):
-        if (tensor.shape, compat.local_tensor(tensor).shape) != (
-            sharding.shape,
-            sharding.local_shape,
-        ):
-            raise ValueError(
-                f"A DTensor of shape {tuple(tensor.shape)} borrows the placements of an mfsdp "
-                f"tensor of shape {tuple(sharding.shape)}, but not its rows. Build it with "
-                "distribute_tensor(), or with torch.zeros_like(parameter)."
-            )
-        return sharding
-    return None
+        return tensor._sharding
+    if not isinstance(tensor, DTensor):
+        return None
+    return _cached_stock_sharding(
+        tensor.device_mesh, tensor.placements, tensor.shape, id(tensor.device_mesh)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_stock_sharding(
+    mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size, mesh_id: int
+) -> Sharding | None:
+    """Equal meshes may have different process groups, so the key has the mesh's identity."""
+    return stock_sharding(mesh, placements, shape)
 
 
 def _sharding_from(
@@ -331,18 +362,16 @@ def _sharding_from(
     if (known := sharding_in(placements)) is not None:
         # Placements from torch.compile's cache on disk carry the mesh of an earlier process.
         return known if known.mesh is mesh else Sharding(mesh, shape, known.cuts)
-    sharding = Sharding(mesh, shape)
-    for mesh_dim, placement in enumerate(placements):
-        if isinstance(placement, Shard):
-            cut = stock_cut(mesh, mesh_dim, placement.dim, sharding.local_shape[placement.dim])
-            sharding = Sharding(mesh, shape, (*sharding.cuts, cut))
+    sharding = stock_sharding(mesh, placements, shape)
+    assert sharding is not None
     return sharding
 
 
 def gather_rows(tensor: DTensor) -> torch.Tensor:
     """All ranks' rows of one of our tensors or of a stock one. Collective."""
-    sharding = sharding_of(tensor)
-    return sharding.gather(compat.local_tensor(tensor)) if sharding else tensor.full_tensor()
+    if isinstance(tensor, ShardedDTensor):
+        return tensor._sharding.gather(compat.local_tensor(tensor))
+    return tensor.full_tensor()
 
 
 def whole_of(

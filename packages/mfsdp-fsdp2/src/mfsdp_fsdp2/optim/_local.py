@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
-from .._tensor import Cut, ShardedDTensor, Sharding, shard_like, stock_cut
+from .._tensor import ShardedDTensor, Sharding, any_sharding_of, shard_like
 
 
 class StateMetadata(NamedTuple):
@@ -32,23 +32,14 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
 
 def sharding_of(parameter: torch.Tensor) -> Sharding | None:
     """How our DTensors, and PyTorch's own, are cut. None for a plain tensor."""
-    if isinstance(parameter, ShardedDTensor):
-        return parameter._sharding
-    if not isinstance(parameter, DTensor):
-        return None
-    mesh, shape = parameter.device_mesh, parameter.shape
-    cuts: tuple[Cut, ...] = ()
-    for mesh_dim, placement in enumerate(parameter.placements):
-        if type(placement) is Shard:
-            length = Sharding(mesh, shape, cuts).local_shape[placement.dim]
-            cuts += (stock_cut(mesh, mesh_dim, placement.dim, length),)
-        elif type(placement) is not Replicate:
-            raise ValueError(
-                f"A parameter of shape {tuple(shape)} has placement {placement!r}, but mfsdp's "
-                "optimizers take only Shard and Replicate on PyTorch's own DTensors. Shard the "
-                "model with mfsdp_fsdp2.fully_shard."
-            )
-    return Sharding(mesh, shape, cuts)
+    sharding = any_sharding_of(parameter)
+    if sharding is None and isinstance(parameter, DTensor):
+        raise ValueError(
+            f"A parameter of shape {tuple(parameter.shape)} has placements {parameter.placements}, "
+            "but mfsdp's optimizers take only Shard and Replicate on PyTorch's own DTensors. "
+            "Shard the model with mfsdp_fsdp2.fully_shard."
+        )
+    return sharding
 
 
 def local_weight(parameter: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,90 @@
+"""Ways to step in where PyTorch offers a custom placement no hook."""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .dtensor import local_tensor
+from .dynamo import never_compiled
+from .storage import count_local_access
+from .tensors import raw_data
+
+
+def intercept(function: Any, handler: Callable[..., Any]) -> None:
+    """Turn each call of `function` into `handler(original, ...)`.
+
+    The function object stays, so this also reaches modules that have imported it by name.
+    """
+    original = types.FunctionType(function.__code__, function.__globals__)
+    original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    function.__code__, function.__defaults__ = _call_handler.__code__, None
+    function.__kwdefaults__ = {"_handler": handler, "_original": original}
+    function.__wrapped__ = original  # for `inspect.signature`
+
+
+def _call_handler(*args: Any, _handler: Any, _original: Any, **kwargs: Any) -> Any:
+    return _handler(_original, *args, **kwargs)
+
+
+def on_new_dtensor(hook: Callable[[DTensor], None]) -> None:
+    """Call `hook` on each stock DTensor that Python code constructs."""
+    original = DTensor.__init__
+
+    @functools.wraps(original)
+    def initialize(self: DTensor, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        hook(self)
+
+    DTensor.__init__ = never_compiled(initialize)  # type: ignore[method-assign]
+
+
+@functools.cache
+def count_data_accesses() -> None:
+    """An edit through a stock DTensor's `.data` moves no version counter, so count the reads."""
+
+    def read(tensor: DTensor) -> Any:
+        if not torch.compiler.is_compiling():
+            count_local_access(local_tensor(tensor))
+        return raw_data.__get__(tensor)
+
+    DTensor.data = property(read, raw_data.__set__)  # type: ignore[assignment]
+
+
+class _ListEdits:
+    """Counts in-place `_foreach` operations on stock DTensors, which move no version counter.
+
+    Only the first after each reading is seen and counted, so an optimizer pays for one.
+    """
+
+    def __init__(self) -> None:
+        self._count, self._is_watching = 0, False
+
+    def read(self) -> int:
+        if not self._is_watching:
+            self._is_watching = True
+            DTensor._op_dispatcher._custom_op_handlers.update(self._handlers)
+        return self._count
+
+    @functools.cached_property
+    def _handlers(self) -> dict[Any, Callable[..., Any]]:
+        names = [name for name in dir(torch) if re.fullmatch("_(foreach|fused)_.*_", name)]
+        packets = [getattr(torch.ops.aten, name) for name in names]
+        operators = {getattr(each, overload) for each in packets for overload in each.overloads()}
+        theirs = DTensor._op_dispatcher._custom_op_handlers
+        return dict.fromkeys(operators - theirs.keys(), self._note)
+
+    def _note(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        for each in self._handlers:
+            DTensor._op_dispatcher._custom_op_handlers.pop(each, None)
+        self._count, self._is_watching = self._count + 1, False
+        return operator(*args, **kwargs)
+
+
+list_edits = _ListEdits().read

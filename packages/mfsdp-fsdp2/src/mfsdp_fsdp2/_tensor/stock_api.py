@@ -1,0 +1,88 @@
+"""Makes PyTorch's own DTensor functions right when they are given one of our placements.
+
+They would take it for an even `Shard`, and silently pick other rows. Any other call goes through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+
+from .. import _compat as compat
+from .sharding import EVEN_CURE, Sharding
+from .tensor import ShardedDTensor, sharding_for, sharding_in
+
+
+def _distribute(
+    original: Callable[..., DTensor],
+    tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    **options: Any,
+) -> DTensor:
+    known = sharding_in(placements or ())
+    # For other rows than the placements' own, PyTorch's even chunks are as good as any.
+    if known is None or isinstance(tensor, DTensor) or not known.has_rows_of(tensor.shape):
+        return original(tensor, device_mesh, placements, **options)
+    sharding = sharding_for(device_mesh or known.mesh, placements or (), tensor.shape)
+    # A broadcast would overwrite the caller's tensor.
+    source = tensor.detach() if options.get("src_data_rank", 0) is None else tensor.detach().clone()
+    whole = original(source, sharding.mesh, [Replicate()] * sharding.mesh.ndim, **options)
+    local = compat.local_tensor(whole)
+    local = sharding.local_copy(local) if sharding.is_member else local.view(sharding.local_shape)
+    result = ShardedDTensor(local, sharding)
+    result.requires_grad = tensor.requires_grad
+    return result
+
+
+def _from_local(
+    original: Callable[..., DTensor],
+    local_tensor: torch.Tensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    **options: Any,
+) -> DTensor:
+    known = sharding_in(placements or ())
+    if known is not None and options.get("shape") is None:
+        # PyTorch would multiply this rank's rows by the number of ranks.
+        lengths = {cut.dim: known.shape[cut.dim] for cut in known.cuts if known.shape}
+        sizes = [lengths.get(dim, size) for dim, size in enumerate(local_tensor.shape)]
+        whole = Sharding(known.mesh, torch.Size(sizes if known.shape else ()))
+        options.update(shape=whole.shape, stride=whole.stride)
+    return original(local_tensor, device_mesh, placements, **options)
+
+
+def _redistribute(
+    original: Callable[..., DTensor],
+    self: DTensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    **options: Any,
+) -> DTensor:
+    method = original if sharding_in(placements or ()) is None else ShardedDTensor.redistribute
+    moved: DTensor = method(self, device_mesh, placements, **options)  # type: ignore[arg-type]
+    return moved
+
+
+def _claim(tensor: DTensor) -> None:
+    """No stock DTensor may keep our placements, since its operations assume even chunks."""
+    if sharding_in(tensor.placements) is None:
+        return
+    sharding = sharding_for(tensor.device_mesh, tensor.placements, tensor.shape)
+    local = compat.local_tensor(tensor)
+    if sharding.is_member and local.shape != sharding.local_shape:
+        raise ValueError(
+            f"Under these mfsdp placements, this rank holds {tuple(sharding.local_shape)} of a "
+            f"tensor of shape {tuple(tensor.shape)}, not {tuple(local.shape)}. {EVEN_CURE}"
+        )
+    ShardedDTensor._convert(tensor, sharding)
+
+
+compat.intercept(distribute_tensor, _distribute)
+compat.intercept(DTensor.from_local, _from_local)
+compat.intercept(DTensor.redistribute, _redistribute)
+compat.on_new_dtensor(_claim)
