@@ -30,6 +30,8 @@ from tiny_transformers import (  # noqa: E402
 )
 
 both_engines = pytest.mark.parametrize("engine", ["mfsdp", "torch"])
+# The default since transformers 5. The other kind gives LoRA no gradients, sharded or not.
+NOT_REENTRANT = {"use_reentrant": False}
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +120,7 @@ def test_lora_trains_and_exports_its_adapter(engine, tmp_path):
     model = huggingface.load_sharded(folder, peft_config=lora(), engine=engine)
     torch.manual_seed(0)
     plain = peft.get_peft_model(load_plain(folder), lora())
-    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_enable(NOT_REENTRANT)
     train_beside(model, plain)
     generated, expected = (
         each.eval().generate(tokens(0), max_new_tokens=2) for each in (model, plain)
@@ -201,7 +203,9 @@ def trainer_for(model, folder, trainer_class=huggingface.Trainer, **arguments):
         "learning_rate": 1e-2,
         "adam_epsilon": 1e-3,  # so that rounding errors in tiny gradients do not grow
         "label_smoothing_factor": 0.1,
+        "gradient_checkpointing_kwargs": NOT_REENTRANT,
         "logging_steps": 1,
+        "report_to": "none",
         "save_steps": 2,
         "use_cpu": True,
         "ddp_backend": "gloo",
@@ -278,7 +282,8 @@ def test_mistakes_are_named_on_every_rank(tmp_path):
     with pytest.raises(ValueError, match="already sharded"):
         huggingface.shard_model(model)
     with pytest.raises(RuntimeError, match="DDP cannot wrap"):
-        trainer_for(model, tmp_path, transformers.Trainer).train()
+        as_under_torchrun()
+        accelerate.Accelerator().prepare(model)
     with pytest.raises(ValueError, match="auto_find_batch_size"):
         trainer_for(model, tmp_path, auto_find_batch_size=True)
     with pytest.raises(ValueError, match="no complete 'shards' folder"):

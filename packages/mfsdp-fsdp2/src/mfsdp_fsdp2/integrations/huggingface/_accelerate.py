@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from .._adapting import refuse
 from ._shard import check_sharded
@@ -13,6 +14,27 @@ from ._shard import check_sharded
 def prepare(accelerator: Any, model: nn.Module, *others: Any) -> Any:
     """Use this in place of `accelerator.prepare`, which would wrap the model in DDP."""
     check_sharded(model, "prepare")
+    adapt(accelerator)
+    return accelerator.prepare(model, *others)
+
+
+def adapt(accelerator: Any) -> None:
+    """From now on, `accelerator` neither wraps nor moves the models that we have sharded."""
+    _check_plug_ins(accelerator)
+    prepare_any = accelerator.prepare_model
+
+    def prepare_model(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(each, FSDPModule) for each in model.modules()):
+            return prepare_any(model, *args, **kwargs)
+        # Evaluation mode only leaves out the wrapper: autocast and compilation still apply.
+        return prepare_any(model, device_placement=False, evaluation_mode=True)
+
+    accelerator.prepare_model = prepare_model
+    accelerator.register_save_state_pre_hook(_refuse_state)
+    accelerator.register_load_state_pre_hook(_refuse_state)
+
+
+def _check_plug_ins(accelerator: Any) -> None:
     kind = accelerator.distributed_type.value
     refuse(
         "A model that is already sharded",
@@ -22,13 +44,6 @@ def prepare(accelerator: Any, model: nn.Module, *others: Any) -> Any:
             ("parallelism_config", "give shard_model a mesh"): accelerator.parallelism_config,
         },
     )
-    # Evaluation mode only leaves out the wrapper: autocast and compilation still apply.
-    prepared = accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-    for each in (model, prepared):
-        vars(each)["_is_accelerate_prepared"] = True
-    accelerator.register_save_state_pre_hook(_refuse_state)
-    accelerator.register_load_state_pre_hook(_refuse_state)
-    return accelerator.prepare(prepared, *others)
 
 
 def _refuse_state(*_: object) -> NoReturn:

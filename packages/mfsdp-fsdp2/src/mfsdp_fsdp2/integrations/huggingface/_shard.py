@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn, TypeVar
 
+import accelerate
 import torch
 import torch.distributed as dist
 import transformers
@@ -71,7 +72,7 @@ def _adapted_class(sharded: type, generates: bool) -> type:
     """A class rather than attributes, so that `unshard_model` leaves nothing behind."""
     # Trainer goes by this name to tell that a model's labels need shifting.
     members: dict[str, Any] = {compat.NAME_METHOD: lambda self: plain_class(sharded).__name__}
-    members[compat.DDP_IGNORED] = property(_refuse_ddp)
+    members[compat.DDP_IGNORED] = _DDP_REFUSAL
     if generates:
         members["generate"] = _generate
     return type(sharded.__name__, (sharded,), members)
@@ -79,9 +80,18 @@ def _adapted_class(sharded: type, generates: bool) -> type:
 
 def _refuse_ddp(model: nn.Module) -> NoReturn:
     raise RuntimeError(
-        "DDP cannot wrap a sharded model. Use Trainer and prepare from "
-        "mfsdp_fsdp2.integrations.huggingface in place of those of transformers and accelerate."
+        "DDP cannot wrap a sharded model. Use prepare from mfsdp_fsdp2.integrations.huggingface in "
+        "place of accelerate's."
     )
+
+
+_DDP_REFUSAL = property(_refuse_ddp)
+
+
+def is_adapted(model: object) -> bool:
+    """Whether `shard_model` has sharded `model`, or a model within it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any(getattr(type(each), compat.DDP_IGNORED, None) is _DDP_REFUSAL for each in modules)
 
 
 @torch.no_grad()
@@ -105,7 +115,8 @@ def check_sharded(model: object, caller: str) -> None:
     if not isinstance(model, fsdp.FSDPModule):
         raise ValueError(
             f"{caller} needs a model from shard_model or load_sharded, but this "
-            f"{type(model).__name__} is not sharded. Add PEFT adapters first, then shard."
+            f"{type(model).__name__} is not sharded. Add PEFT adapters first, then shard: give "
+            "peft_config to load_sharded, not to the trainer."
         )
 
 
@@ -175,9 +186,11 @@ def _uses(module: nn.Module) -> Counter[int]:
 def _computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
     """Buffers that checkpoints leave out, such as rotary frequencies."""
     pretrained = pretrained_in(model)
+    stored = pretrained.state_dict(keep_vars=True)
     paths = (
         name.rpartition(".")
-        for name, _ in pretrained.named_non_persistent_buffers(remove_duplicate=False)
+        for name, _ in pretrained.named_buffers(remove_duplicate=False)
+        if name not in stored
     )
     return [(pretrained.get_submodule(path), key) for path, _, key in paths]
 
@@ -186,6 +199,9 @@ def _compute_buffers(model: nn.Module) -> None:
     """Run the model's own initializer, which can reach nothing but these buffers."""
     if not all(each.is_meta for each in model.parameters()):
         return  # It would overwrite weights. The first forward names any buffer left unset.
+    if transformers.__version__.startswith("4."):
+        _construct_buffers(model)
+        return
     for module, key in _computed_buffers(model):
         buffer = getattr(module, key)
         if buffer.is_meta:
@@ -194,6 +210,20 @@ def _compute_buffers(model: nn.Module) -> None:
     _forget_initialization(model)
     pretrained_in(model).initialize_weights()
     _forget_initialization(model)
+
+
+def _construct_buffers(model: nn.Module) -> None:
+    """Before transformers 5 only constructors compute them, so build a twin without weights."""
+    pretrained = pretrained_in(model)
+    with torch.device("cpu"), accelerate.init_empty_weights(include_buffers=False):
+        twins = dict(type(pretrained)(pretrained.config).named_modules())
+    names = {module: name for name, module in pretrained.named_modules()}
+    for module, buffer in _computed_buffers(model):
+        # Dynamic rotary embeddings keep a second copy, as a plain attribute.
+        for key in (buffer, f"original_{buffer}"):
+            computed = getattr(twins.get(names[module]), key, None)
+            if torch.is_tensor(computed) and getattr(module, key).is_meta:
+                setattr(module, key, computed)
 
 
 def _forget_initialization(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 
 from .._adapting import refuse
-from ._accelerate import prepare
+from ._accelerate import adapt
 from ._pretrained import save_pretrained
 from ._ranks import together
-from ._shard import check_sharded
+from ._shard import check_sharded, is_adapted
 
 _SHARDS = "shards"  # within a checkpoint's folder
 _SCHEDULER = "scheduler.pt"
@@ -29,7 +30,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         check_sharded(model, "Trainer")
         _check_arguments(args, options)
         super().__init__(model, args, *others, **options)
-        prepare(self.accelerator, model)
+        adapt(self.accelerator)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Export the model. Call it on every rank."""
@@ -93,6 +94,36 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         parameters = self.model.named_parameters(remove_duplicate=False)
         frozen = {name for name, each in parameters if not each.requires_grad}
         return {name: each for name, each in self.model.state_dict().items() if name not in frozen}
+
+
+def adopt_other_trainers() -> None:
+    """Give our methods to any `transformers.Trainer`, such as TRL's, that is handed our model.
+
+    It would otherwise wrap the model in DDP, and save one rank's shards. Trainers of other models
+    are left alone, and so are those under accelerate's FSDP plug-in, which knows about shards.
+    """
+    set_up = transformers.Trainer.create_accelerator_and_postprocess
+
+    @functools.wraps(set_up)
+    def set_up_and_adopt(trainer: Any) -> None:
+        set_up(trainer)
+        if isinstance(trainer, Trainer) or trainer.is_fsdp_enabled or not is_adapted(trainer.model):
+            return
+        check_sharded(trainer.model, type(trainer).__name__)
+        _check_arguments(trainer.args, {})
+        adapt(trainer.accelerator)
+        theirs: type = type(trainer)
+        trainer.__class__ = _with_our_methods(theirs)
+
+    transformers.Trainer.create_accelerator_and_postprocess = set_up_and_adopt
+
+
+@functools.cache
+def _with_our_methods(theirs: type) -> type:
+    """Ours come after a subclass's own, which reach them through `super()`."""
+    if theirs is transformers.Trainer:
+        return Trainer
+    return type(theirs.__name__, (theirs, Trainer), {"__module__": theirs.__module__})
 
 
 def _shards_in(checkpoint: str) -> Path:
