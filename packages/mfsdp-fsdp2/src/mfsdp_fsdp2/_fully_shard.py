@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import Shard
 
 from . import _compat as compat
+from ._accelerate_guard import guard_accelerate
 from ._device.mesh import DataParallel, default_mesh, open_mesh, split_dims
 from ._module import sharded_class
 from ._runtime.hooks import Hooks
@@ -148,6 +149,7 @@ def fully_shard(
     for each in unit.stock_roots:
         compat.nest_stock(each)
     watch_optimizers()
+    guard_accelerate()
     if memory_budget:  # now, so that `summary` knows the plan before the first forward
         units = [inner for each in modules for inner in units_in(each)]
         runtime.run(unit.root, unit.root.survey_nodes, unit, units)
