@@ -132,6 +132,26 @@ def huggingface(session: nox.Session) -> None:
 
 
 @nox.session
+def trainers(session: nox.Session) -> None:
+    """Test unmodified accelerate, Trainer, TRL and Lightning jobs. Arguments go to pytest."""
+    prepare_tests(session)
+    tests = ROOT / "tests" / "trainers"
+
+    def test_with(name: str, *arguments: str | Path) -> None:
+        folder, pins = DEV.folder / f"trainers-{name}", tests / f"{name}.txt"
+        # Without our constraints, which name the newest transformers.
+        target = ["--no-deps", "--upgrade", f"--target={folder}", f"--requirement={pins}"]
+        install(session, *target, inputs=(pins,), environment=Environment(DEV.folder, pins))
+        session.run(BIN / "pytest", *arguments, env={"PYTHONPATH": str(folder)})
+
+    test_with("newest", tests, *session.posargs)
+    if not session.posargs:
+        # accelerate 1.10 loses the optimizer's state in sharded checkpoints, under FSDP2 too.
+        files = [tests / "test_accelerate.py", ROOT / "tests" / "test_huggingface.py"]
+        test_with("oldest", *files, "-k", "not SHARDED_STATE_DICT and not torch")
+
+
+@nox.session
 def packaging(session: nox.Session) -> None:
     """Build each package and install it alone. `-- --whole-suites` also runs all its tests."""
     prepare(session, "pytest", "pytest-timeout", "hypothesis", "pip>=22.3")

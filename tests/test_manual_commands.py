@@ -85,6 +85,17 @@ def check_cluster_command(words):
         )
 
 
+def check_accelerate_command(words):
+    """`./nox -s trainers` does the launching."""
+    from mfsdp_fsdp2._cli import main
+
+    parser = pytest.importorskip("accelerate.commands.launch").launch_command_parser()
+    launch = parser.parse_args(words[2:])
+    assert launch.module and launch.training_script == "mfsdp_fsdp2"
+    name, *options = launch.training_script_args
+    assert main.get_command(None, name).make_context(name, options).params["script"].endswith(".py")
+
+
 def run_lora_example(command):
     pytest.importorskip("transformers")
     import peft
@@ -116,6 +127,8 @@ def test_command(command, shown, clone):
         assert (Path(words[1]) / "tests").is_dir()
     elif NEEDS_A_CLUSTER.search(command):
         check_cluster_command(words)
+    elif words[0] == "accelerate":
+        check_accelerate_command(words)
     elif "huggingface_lora.py" in command:
         run_lora_example(command)
     elif "mfsdp-fsdp2 run" in command:
