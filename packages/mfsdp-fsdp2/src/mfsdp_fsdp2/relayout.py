@@ -174,9 +174,8 @@ class Relayout:
                 raise ValueError(f"Parameter {name!r} is on the meta device. Materialize it first.")
             shape = torch.empty(each.piece_shape, dtype=each.sharded.dtype, device="meta")
             where = (each.locations, group.mesh, each.dim)
-            info = ParameterInfo(
-                each.key, each.unsharded(shape), *where, is_quantized=group.is_quantized
-            )
+            kind: dict[str, Any] = {"is_quantized": group.is_quantized, "annotated": each.annotated}
+            info = ParameterInfo(each.key, each.unsharded(shape), *where, **kind)
             wanted = self._placements.get(name) or group.layout.placement(each.key)
             infos.append(info.placed(wanted, group.settings))
         return infos

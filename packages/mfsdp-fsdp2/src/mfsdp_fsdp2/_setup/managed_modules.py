@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
-from .._state.parameter import REPLACED, STANDS_FOR, Location, is_sharded
+from .._state.parameter import REPLACED, STANDS_FOR, Location, ModelParallel, is_sharded
 from .._state.quantize import quantized_names, quantized_placement
 from .._state.settings import Settings
 from .._state.subclass import check_hooks, has_hooks
 from .._state.unit import Unit, unit_of
+from .annotations import read_annotations
 from .checks import check_gradient_dtype, tied_across_units
 from .walk import Buffer, walk
 
@@ -38,6 +39,7 @@ class ParameterInfo:
     dtype_override: torch.dtype | None = None
     cost: float | None = None  # to its owner, if the user gave a function
     hooks_module: nn.Module | None = None  # its module, if it is a subclass with all-gather hooks
+    annotated: ModelParallel | None = None  # how a plain `tensor` is a piece of a larger one
 
     def placed(self, wanted: Placement | None, settings: Settings) -> ParameterInfo:
         ranks = self.mesh.count(self.mesh.cut_dims)
@@ -121,7 +123,8 @@ class ManagedModules:
                     f"shard_placement_fn chose dimension {dim} for {name!r}, whose shape is "
                     f"{tuple(tensor.shape)}."
                 )
-            _check_model_parallel(name, tensor, mesh)
+            if (annotated := read_annotations(name, tensor, mesh)) is None:
+                _check_model_parallel(name, tensor, mesh)
             settings.check_mesh(mesh.count(mesh.shard_dims))
             wanted = by_name.get(name, default)
             if id(tensor) in self._hooks_modules:
@@ -136,6 +139,7 @@ class ManagedModules:
                 is_quantized=name in quantized and id(tensor) not in self._norms_and_biases,
                 dtype_override=_dtype_override(name, tensor, settings.precision),
                 hooks_module=self._hooks_modules.get(id(tensor)),
+                annotated=annotated,
             ).placed(wanted, settings)
             if settings.owner_cost is not None and isinstance(info.placement, TensorAtomic):
                 info = replace(info, cost=settings.owner_cost(name, info.rows_first_shape))

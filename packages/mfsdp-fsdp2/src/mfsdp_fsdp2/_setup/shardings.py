@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from mfsdp_layout import GlobalLayout
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -15,7 +16,7 @@ from .managed_modules import ParameterInfo
 
 def model_parallel_of(info: ParameterInfo) -> ModelParallel | None:
     if not isinstance(info.tensor, DTensor):
-        return None
+        return info.annotated
     reduced = info.mesh.all_dims if info.mesh.holds_parameters else ()
     return ModelParallel(info.tensor.device_mesh, info.tensor.placements, reduced)
 
@@ -23,6 +24,9 @@ def model_parallel_of(info: ParameterInfo) -> ModelParallel | None:
 def shardings_for(info: ParameterInfo, layout: GlobalLayout) -> tuple[Sharding, Sharding]:
     """How the whole parameter is cut, and how data parallelism alone cuts its piece."""
     tensor, mesh = info.tensor, info.mesh
+    if info.annotated is not None:
+        meta = torch.empty(tensor.shape, device="meta")
+        tensor = DTensor.from_local(meta, mesh.mesh, info.annotated.placements, run_check=False)
     device_mesh, positions = mesh.mesh, list(range(mesh.mesh.ndim))
     if info.is_stock and len(mesh.shard_dims) > 1:
         device_mesh, positions = _flatten_shard_dims(mesh)

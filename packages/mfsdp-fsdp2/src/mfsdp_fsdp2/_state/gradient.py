@@ -160,7 +160,7 @@ class Gradient:
             if gradient is None or (index := self._index.get(parameter)) is None:
                 continue
             if gradient.requires_grad or gradient.is_sparse or parameter.model_parallel:
-                gradient = parameter.piece_gradient(gradient.detach())
+                gradient = parameter.piece_gradient(gradient.detach(), self._reducer.dtype)
             self.used |= 1 << index
             self._has_news = True
             if (earlier := self._unreduced.get(index)) is not None:

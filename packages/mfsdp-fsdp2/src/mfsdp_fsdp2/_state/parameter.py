@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from mfsdp_comm import DBuffer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -42,6 +43,8 @@ class ModelParallel(NamedTuple):
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     data_parallel_dims: tuple[int, ...]  # of `mesh`; the engine reduces over these itself
+    is_plain: bool = False  # modules compute with the piece itself, not with a DTensor
+    partial_dims: tuple[int, ...] = ()  # of `mesh`; a plain gradient is an addend along these
 
 
 class ManagedParameter:
@@ -157,18 +160,18 @@ class ManagedParameter:
 
     def unsharded(self, piece: torch.Tensor) -> torch.Tensor:
         """The piece as the module knew it before sharding: plain, or a stock DTensor."""
-        if self.model_parallel is None:
+        if self.model_parallel is None or self.model_parallel.is_plain:
             return piece
-        mesh, placements, _ = self.model_parallel
+        mesh, placements, *_ = self.model_parallel
         shape, stride = self.sharding.shape, self.sharding.stride
         spec = compat.make_spec(mesh, placements, shape, stride, piece.dtype)
         stock: DTensor = DTensor(piece, spec, requires_grad=False)
         return stock
 
-    def piece_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+    def piece_gradient(self, gradient: torch.Tensor, reduce_dtype: torch.dtype) -> torch.Tensor:
         """This rank's addend of the piece's gradient, as a dense plain tensor."""
         if self.model_parallel is not None and isinstance(gradient, DTensor):
-            _, placements, data_parallel_dims = self.model_parallel
+            _, placements, data_parallel_dims, *_ = self.model_parallel
             target = tuple(
                 actual if dim in data_parallel_dims and not actual.is_shard() else wanted
                 for dim, (actual, wanted) in enumerate(
@@ -178,7 +181,18 @@ class ManagedParameter:
             if target != gradient.placements:
                 gradient = gradient.redistribute(placements=target)
             gradient = compat.wait_for_tensor(gradient.to_local())
-        return gradient.to_dense() if gradient.is_sparse else gradient
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        if self.model_parallel is not None and self.model_parallel.partial_dims:
+            dtype = torch.promote_types(gradient.dtype, reduce_dtype)
+            gradient = gradient.to(dtype, copy=True).contiguous()
+            for dim in self.model_parallel.partial_dims:
+                dist.all_reduce(gradient, group=self.model_parallel.mesh.get_group(dim))
+        return gradient
+
+    @property
+    def annotated(self) -> ModelParallel | None:
+        """The model parallelism that `unsharded` does not show."""
+        return self.model_parallel if self.model_parallel and self.model_parallel.is_plain else None
 
     def _mark(self) -> None:
         vars(self.sharded).pop(_STOCK, None)

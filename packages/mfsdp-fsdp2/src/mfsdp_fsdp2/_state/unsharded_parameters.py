@@ -225,7 +225,7 @@ class UnshardedParameters:
     def _stand_in(parameter: ManagedParameter, piece: torch.Tensor) -> torch.Tensor:
         is_plain = type(piece) is torch.Tensor  # otherwise a hook made it
         piece = piece.data if is_plain else piece  # a version counter of its own
-        if parameter.model_parallel is not None or not is_plain:
+        if (parameter.model_parallel and not parameter.annotated) or not is_plain:
             foreign = nn.Parameter(parameter.unsharded(piece), requires_grad=False)
             vars(foreign).update(user_attributes(parameter.sharded))
             return foreign
