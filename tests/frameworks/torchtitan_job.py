@@ -1,8 +1,9 @@
-"""Runs TorchTitan's Trainer on its Llama debug model, on one rank of a pool."""
+"""Runs TorchTitan's Trainer on a small Llama or mixture of experts, on one rank of a pool."""
 
 import torchtitan_on_cpu  # isort: skip
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import mori_stand_in
 from mfsdp_comm import Backend
 from mfsdp_fsdp2._state.unit import units_in
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data import (
     ConcatThenSplitPackingConfig,
@@ -24,16 +26,19 @@ from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
 from torchtitan.components.optim import AdamW, LRSchedulersContainer, Optim, OptimizersContainer
 from torchtitan.config import TrainingConfig
 from torchtitan.config.parallelism import ParallelismConfig
-from torchtitan.models.llama3 import build_model_config
+from torchtitan.models.common.moe.moe import MicrobatchWiseLoadBalanceLoss
+from torchtitan.models.llama3 import flavors as llama3
+from torchtitan.models.qwen3 import flavors as qwen3
 from torchtitan.observability.metrics import MetricsProcessor
 from torchtitan.trainer import Trainer
 
 TOKENS = 32
+ROWS = 4
 STEPS = 4
 
 
 def write_assets(folder):
-    """A tokenizer, and text over so few of its words that four steps lower the loss."""
+    """A tokenizer, and one step's text, so that a step has the same on any number of ranks."""
     words = ["<s>", "</s>", *(f"w{index}" for index in range(30))]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -42,22 +47,68 @@ def write_assets(folder):
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
     draw = random.Random(0)
-    rows = [{"text": " ".join(draw.choices(words[2:], k=TOKENS - 1))} for _ in range(64)]
+    rows = [{"text": " ".join(draw.choices(words[2:], k=TOKENS - 1))} for _ in range(ROWS)]
     (folder / "text.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def for_cpu(model):
+def for_cpu(model, context_parallel=False):
     model.local_compile_regions = []
+    # Smaller, because a CPU's norm of a large tensor is off by more than the tests' tolerance.
+    model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = 128
+    kernel = torchtitan_on_cpu.CausalAttention
+    kernel = torchtitan_on_cpu.ContextParallelAttention if context_parallel else kernel
     for layer in model.layers:
-        layer.attention.inner_attention = torchtitan_on_cpu.CausalAttention.Config(
+        layer.attention.inner_attention = kernel.Config(
             sharding_config=layer.attention.inner_attention.sharding_config
         )
     return model
 
 
-def recipe(assets, output):
-    parallelism = ParallelismConfig()
-    model = for_cpu(build_model_config("debugmodel", seq_len=TOKENS, parallelism=parallelism))
+def smaller(model):
+    """Llama's debug model, with the four layers that a pipeline needs and no more."""
+    model.layers = llama3._build_llama3_layers(
+        n_layers=4,
+        dim=model.dim,
+        n_heads=16,
+        n_kv_heads=4,
+        hidden_dim=32,
+        rope=model.layers[0].attention.rope,
+        attn_backend="varlen",
+        enable_sp=True,
+    )
+    return model
+
+
+def llama(parallelism):
+    return smaller(llama3.build_model_config("debugmodel", seq_len=TOKENS, parallelism=parallelism))
+
+
+def experts(parallelism):
+    """Qwen3's debug mixture of experts, which has 300 million parameters, with smaller layers."""
+    model = qwen3.build_model_config("debugmodel_moe", seq_len=TOKENS, parallelism=parallelism)
+    model.layers = qwen3._build_qwen3_moe_layers(
+        n_layers=2,
+        dim=model.dim,
+        n_heads=4,
+        n_kv_heads=2,
+        head_dim=16,
+        moe_hidden_dim=32,
+        num_experts=4,
+        top_k=2,
+        attn_backend="varlen",
+        rope=dataclasses.replace(model.layers[0].attention.rope, dim=16),
+        enable_sp=parallelism.enable_sequence_parallel,
+        enable_ep=parallelism.expert_parallel_degree > 1,
+    )
+    for layer in model.layers:
+        # Qwen3's own depends on how many ranks share a batch.
+        layer.feed_forward.router.aux_loss = MicrobatchWiseLoadBalanceLoss.Config(coeff=1e-3)
+    return model
+
+
+def recipe(assets, output, build=llama, **degrees):
+    parallelism = ParallelismConfig(**degrees)
+    model = for_cpu(build(parallelism), parallelism.context_parallel_degree > 1)
     text = SingleDatasetConfig(
         source=IndexedJsonlSource.Config(patterns=(str(assets / "text.jsonl"),)),
         processor=TextProcessor.Config(),
@@ -71,10 +122,11 @@ def recipe(assets, output):
         ),
         optim=Optim.Config(
             optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")]),
-            lr_scheduler=LRSchedulersContainer.Config(warmup_steps=1),
+            lr_scheduler=LRSchedulersContainer.Config(warmup_steps=1, total_steps=STEPS),
         ),
         training=TrainingConfig(
             num_tokens_per_microbatch_per_dp_rank=TOKENS,
+            num_tokens_per_train_step=ROWS * TOKENS,
             max_context_length=TOKENS,
             steps=STEPS,
             mixed_precision_param="float32",
@@ -85,7 +137,6 @@ def recipe(assets, output):
         metrics=MetricsProcessor.Config(log_freq=1),
         parallelism=parallelism,
         checkpointer=CheckpointManager.Config(keep_latest_k=0, load_only=True),
-        activation_remat=None,
     )
     config.debug.seed = 0
     return config
@@ -100,9 +151,12 @@ def change(config, settings):
         setattr(node, name, value)
 
 
-def train(assets, output, route=None, settings=None, adjust=None, **options):
+def train(
+    assets, output, route=None, settings=None, adjust=None, model=llama, parallelism=None, **options
+):
     """Each step's loss and gradient norm, and which parts of mfsdp took part."""
-    config = recipe(assets, output)
+    _clear_sharding_prop_cache()  # It would hand this run the meshes of the last.
+    config = recipe(assets, output, model, **parallelism or {})
     change(config, settings or {})
     if adjust:
         adjust(config)
@@ -123,7 +177,7 @@ def train(assets, output, route=None, settings=None, adjust=None, **options):
         "validation": [call.kwargs["loss"] for call in validation.call_args_list],
         "gathers": gathers.call_count,
         "backends": {call.args[0].name for call in gathers.call_args_list},
-        "on_engine": bool(units_in(trainer.engine.model_parts[0])),
+        "on_engine": all(map(units_in, trainer.engine.model_parts)),
     }
 
 

@@ -1,21 +1,16 @@
-"""Makes TorchTitan, written for GPUs and torch 2.15, run on CPU. Import it first.
+"""Makes TorchTitan, which is written for GPUs, run on CPU. Import it first.
 
-Nothing of mfsdp is replaced.
+Only the device is replaced, with the kernels and collectives that a CPU lacks.
 """
 
 import types
 from dataclasses import dataclass
 
 import torch
-import torch.distributed.fsdp
-import torch.distributed.pipelining
+import torch.distributed as dist
 import torch.nn.functional as F
-
-# Only mixture-of-experts pipelines use these.
-for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-    vars(torch.distributed.pipelining).setdefault(name, None)
-
-from torchtitan.tools import utils  # noqa: E402
+from torch.distributed.fsdp import FSDPModule
+from torchtitan.tools import utils
 
 utils.device_type = "cpu"
 utils.device_module = types.SimpleNamespace(
@@ -31,9 +26,9 @@ utils.device_module = types.SimpleNamespace(
 )
 
 from torchtitan import trainer  # noqa: E402
-from torchtitan.distributed import fsdp  # noqa: E402
-from torchtitan.distributed import utils as dist_utils  # noqa: E402
 from torchtitan.models.common.attention import InnerAttention  # noqa: E402
+from torchtitan.models.common.attention.cp_attention import UlyssesInnerAttention  # noqa: E402
+from torchtitan.models.common.linear import GroupedLinear  # noqa: E402
 
 
 class CausalAttention(InnerAttention):
@@ -52,22 +47,48 @@ class CausalAttention(InnerAttention):
         return F.scaled_dot_product_attention(*heads, **options)[0].transpose(0, 1)
 
 
-def precision_policy(*, param_dtype_override_fn, **fields):
-    assert param_dtype_override_fn is None
-    return torch.distributed.fsdp.MixedPrecisionPolicy(**fields)
+class ContextParallelAttention(UlyssesInnerAttention, CausalAttention):
+    """TorchTitan's exchange of tokens for heads, around that kernel."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(UlyssesInnerAttention.Config, CausalAttention.Config):
+        pass
 
 
-def stock_fully_shard(module, *, mesh, dp_mesh_dims=None, **options):
-    """Before 2.14, `dp_mesh_dims` needs DTensors. Gloo has no scaled sum."""
-    if dp_mesh_dims is not None:
-        mesh = mesh[(*dp_mesh_dims.replicate_names, *dp_mesh_dims.shard_names)]
-    torch.distributed.fsdp.fully_shard(module, mesh=mesh, **options)
-    for each in module if isinstance(module, list) else [module]:
-        each.set_force_sum_reduction_for_comms(True)
+def grouped_mm(self, *, input_RI, weight_EOI, offsets_E):
+    """In float32, where the GPU's kernel needs bfloat16, whose rounding would hide small faults."""
+    *groups, padding = input_RI.float().tensor_split(offsets_E.tolist())
+    products = [rows @ weight.float().T for rows, weight in zip(groups, weight_EOI, strict=True)]
+    return torch.cat([*products, padding.new_zeros(len(padding), weight_EOI.size(1))])
 
 
-fsdp.MixedPrecisionPolicy = precision_policy
-fsdp.fully_shard = stock_fully_shard
-dist_utils.set_pg_timeouts = lambda **arguments: None
+@torch.library.impl("aten::mm.dtype", "cpu")
+def mm_into_wider_dtype(left, right, out_dtype):
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
+@torch.library.impl("aten::addmm.dtype_out", "cpu")
+def addmm_into_wider_dtype(addend, left, right, out_dtype, *, out, **factors):
+    return torch.addmm(addend, left.to(out_dtype), right.to(out_dtype), out=out, **factors)
+
+
+def all_to_all(outputs, inputs, group):
+    """Gloo exchanges uneven parts only within one tensor."""
+    sizes = [list(map(len, parts)) for parts in (outputs, inputs)]
+    received = torch.cat(outputs)
+    dist.all_to_all_single(received, torch.cat(inputs), *sizes, group=group)
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part)
+
+
+def set_gradient_divide_factor(module, factor, stock=FSDPModule.set_gradient_divide_factor):
+    """Gloo has no scaled sum."""
+    stock(module, factor)
+    module.set_force_sum_reduction_for_comms(True)
+
+
+GroupedLinear._grouped_mm = grouped_mm
+dist.all_to_all = all_to_all
+FSDPModule.set_gradient_divide_factor = set_gradient_divide_factor
 # It ends with a two-second sleep.
 trainer.time = types.SimpleNamespace(perf_counter=trainer.time.perf_counter, sleep=lambda _: None)

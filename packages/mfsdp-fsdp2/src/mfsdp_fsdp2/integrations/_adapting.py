@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Placement, Replicate, Shard
 
-from .._tensor import ShardedDTensor
+from .. import _compat as compat
+from .._tensor import ShardedDTensor, Sharding, make_dtensor, shard_like
 
 
 def require_release(distribution: str, oldest: str, newest: str | None = None) -> None:
@@ -67,9 +67,9 @@ def evenly_sharded(tensor: torch.Tensor) -> torch.Tensor:
     """Copies one of our tensors into stock FSDP2's even shards. Collective."""
     if not isinstance(tensor, ShardedDTensor):
         return tensor
-    placements: list[Placement] = [Replicate()] * tensor.device_mesh.ndim
-    for cut in tensor._sharding.cuts:
-        for mesh_dim in cut.mesh_dims:
-            placements[mesh_dim] = Shard(cut.dim)
-    with torch.no_grad():
-        return tensor.redistribute(placements=placements)
+    even = Sharding(tensor.device_mesh, tensor.shape)
+    # As in FSDP2, a later mesh dimension cuts first, which makes the earlier one a strided shard.
+    cuts = ((mesh_dim, cut.dim) for cut in tensor._sharding.cuts for mesh_dim in cut.mesh_dims)
+    for mesh_dim, dim in sorted(cuts, reverse=True):
+        even = even.evenly_cut(mesh_dim, dim)
+    return make_dtensor(compat.local_tensor(shard_like(tensor, even)), even, stock=True)

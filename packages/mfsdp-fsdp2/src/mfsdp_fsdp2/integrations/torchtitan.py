@@ -16,7 +16,6 @@ require_release("torchtitan", "0.4")
 
 import torch
 from mfsdp_comm import Backend
-from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.config import derive, override
 from torchtitan.distributed import cuda_graph
 from torchtitan.distributed import fsdp as titan_fsdp
@@ -26,6 +25,7 @@ from torchtitan.quantization.utils import has_quantization
 from .._attach import attach as attach_backend
 from .._fully_shard import fully_shard
 from .._summary import summary
+from .._tensor import ShardedDTensor
 
 __all__ = ["attach", "engine"]
 
@@ -101,21 +101,10 @@ def _config_for(model_class: Any, config: Any) -> Any:
     return derive(config, model_class.Config)
 
 
-def _shard(
-    module: Any,
-    *,
-    mesh: DeviceMesh,
-    strategy: Literal["zero1", "zero2", "zero3"],
-    dp_mesh_dims: Any = None,
-    reshard_after_forward: bool | None = None,
-    **options: Any,
-) -> Any:
-    if dp_mesh_dims is not None:
-        # TorchTitan's parameters are plain tensors, where `dp_mesh_dims` asks for DTensors.
-        mesh = mesh[(*dp_mesh_dims.replicate_names, *dp_mesh_dims.shard_names)]
-    if strategy == "zero3":
-        options["reshard_after_forward"] = reshard_after_forward
-    return fully_shard(module, mesh=mesh, strategy=strategy, **options)
+def _shard(module: Any, *, strategy: Literal["zero1", "zero2", "zero3"], **options: Any) -> Any:
+    if strategy != "zero3":  # TorchTitan's default, which these strategies replace
+        options.pop("reshard_after_forward", None)
+    return fully_shard(module, strategy=strategy, **options)
 
 
 def _on_even_shards(adapter_class: Any) -> Any:
@@ -145,13 +134,7 @@ def _limits_of_backends(training: Any, parallelism: Any) -> dict[tuple[str, str]
 def _limits_of_engine(
     model: Any, strategy: str, training: Any, parallelism: Any
 ) -> dict[tuple[str, str], object]:
-    limits: dict[tuple[str, str], object] = {
-        (f"parallelism.{kind}_parallel_degree", "set it to 1, or use attach"): (
-            getattr(parallelism, f"{kind}_parallel_degree") > 1
-        )
-        for kind in ("tensor", "context", "pipeline", "expert")
-    }
-    return limits | {
+    return {
         ("quantized linear layers", "drop the converter, or use attach"): has_quantization(model),
         (f"fsdp_reshard_after_forward='always' with strategy={strategy!r}", "drop one"): (
             parallelism.fsdp_reshard_after_forward == "always" and strategy != "zero3"
@@ -161,9 +144,11 @@ def _limits_of_engine(
 
 def _limits_of_optimizers(optimizers: Any) -> dict[tuple[str, str], object]:
     """DistMuon works out which rows a rank holds, and assumes even shards."""
+    cure = "set MFSDP_PLACEMENT=even, or use Adam or AdamW"
     return {
-        (f"the optimizer {type(each).__name__}", "use Adam or AdamW, or use attach"): (
+        (f"the optimizer {type(each).__name__} on uneven shards", cure): (
             not isinstance(each, torch.optim.Adam | torch.optim.AdamW)
+            and any(isinstance(p, ShardedDTensor) for g in each.param_groups for p in g["params"])
         )
         for each in optimizers
     }
