@@ -9,6 +9,7 @@ from unittest import mock
 import manual
 import megatron_job as job
 import pytest
+from megatron.core import package_info
 from megatron.core.distributed import TorchFullyShardedDataParallelConfig
 from mfsdp_comm.testing import _pool, ranks
 from mfsdp_fsdp2.integrations import megatron as adapter
@@ -17,8 +18,10 @@ from mfsdp_fsdp2.integrations import megatron as adapter
 _pool._PRELOADED.append(job.__name__)
 
 ROUTES = ["engine", "attach"]
-MODELS = {"plain": {}, "gated": job.GATED}
+MODELS = {"plain": {}, "gated": job.GATED, "tied": {"tied": True}}
 FIRST, LAST, ALL = [1, 2], [3, 4], [1, 2, 3, 4]
+STOCK_INTERLEAVES = package_info.MINOR < 19
+if_stock_interleaves = pytest.mark.skipif(not STOCK_INTERLEAVES, reason="Megatron has mended it")
 
 
 def train(size, *arguments, fn=job.train, **options):
@@ -59,6 +62,7 @@ def test_trains_saves_and_resumes_as_without_mfsdp(unsharded, route, model, tmp_
         ("gated", (1, None), (2, "engine")),
         ("plain", (3, "engine"), (2, "stock")),
         ("plain", (2, "stock"), (3, "engine")),
+        *[("gated", (2, "stock"), (3, "engine"))] * (not STOCK_INTERLEAVES),
     ],
     ids=str,
 )
@@ -67,6 +71,7 @@ def test_checkpoints_move_between_wrappers_and_sizes(unsharded, model, writer, r
     assert_same_steps(train(*reader, LAST, MODELS[model], load=tmp_path), unsharded[model], LAST)
 
 
+@if_stock_interleaves
 def test_engine_undoes_the_stock_wrappers_interleaving_when_told(unsharded, tmp_path):
     train(2, "stock", FIRST, job.GATED, save=tmp_path)
     told = train(3, "engine", LAST, job.GATED, load=tmp_path, metadata={"stock_fsdp2_ranks": 2})
@@ -92,6 +97,7 @@ def follow_the_manual(folder):
         assert 0 < (new.full_tensor() - old).abs().max() < 0.011  # One step of Adam.
 
 
+@if_stock_interleaves
 def test_the_manuals_examples(tmp_path):
     train(2, "stock", [1], job.GATED, save=tmp_path)
     ranks(2).run(follow_the_manual, tmp_path)
@@ -107,6 +113,14 @@ def describe_gated_model():
 
 def test_engine_warns_of_the_interleaving():
     ranks(2).run(describe_gated_model)
+
+
+def test_engine_on_even_chunks_writes_the_same_checkpoint(unsharded, tmp_path, monkeypatch):
+    monkeypatch.setenv("MFSDP_PLACEMENT", "even")
+    train(3, "engine", [1], job.GATED, save=tmp_path)
+    (later := tmp_path / "later").mkdir()
+    train(2, "engine", [2], job.GATED, load=tmp_path, save=later)
+    assert_same_steps(train(1, None, LAST, job.GATED, load=later), unsharded["gated"], LAST)
 
 
 def test_engine_with_recomputation(unsharded):
@@ -141,7 +155,7 @@ def test_strategy_argument_takes_effect(unsharded):
 
 def refusal(route, owner, option, value):
     model, ddp_config = job.build(), TorchFullyShardedDataParallelConfig()
-    setattr({"model": model, "config": model.config, "ddp": ddp_config}[owner], option, value)
+    setattr({"config": model.config, "ddp": ddp_config}[owner], option, value)
     with pytest.raises(ValueError, match=f"does not support {option} "):
         job.wrap(route, model, ddp_config)
 
@@ -151,11 +165,8 @@ def refusal(route, owner, option, value):
     [
         ("engine", "ddp", "use_distributed_optimizer", True),
         ("attach", "config", "gradient_accumulation_fusion", True),
-        ("engine", "model", "share_embeddings_and_output_weights", True),
         ("attach", "config", "cuda_graph_impl", "local"),
-        ("engine", "config", "pipeline_model_parallel_size", 2),
         ("attach", "config", "expert_model_parallel_size", 2),
-        ("engine", "config", "sequence_parallel", True),
         ("engine", "config", "fp8_param", True),
     ],
 )
@@ -163,18 +174,26 @@ def test_refuses_an_option_by_name_on_every_rank(route, owner, option, value):
     ranks(2).run(refusal, route, owner, option, value)
 
 
-def test_refuses_another_release():
-    with (
-        mock.patch.dict(sys.modules),
-        mock.patch("importlib.metadata.version", return_value="0.15.3"),
-        pytest.raises(ImportError, match=r"megatron-core 0\.16\.x, not 0\.15\.3"),
-    ):
+def import_beside(version):
+    with mock.patch.dict(sys.modules), mock.patch("importlib.metadata.version", lambda _: version):
         del sys.modules[adapter.__name__]
-        importlib.import_module(adapter.__name__)
+        return importlib.import_module(adapter.__name__)
+
+
+def test_refuses_an_older_release_and_warns_of_a_newer():
+    with pytest.raises(ImportError, match=r"megatron-core 0\.16 or later, not 0\.15\.3"):
+        import_beside("0.15.3")
+    with pytest.warns(UserWarning, match=r"megatron-core up to 0\.21, not 0\.22\.0"):
+        assert import_beside("0.22.0").EngineDataParallel
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_installed_release_gets_no_warning():
+    import_beside(package_info.__version__)
 
 
 def run_example(folder):
-    job.join_groups(1)
+    job.join_groups(1, 1)
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "megatron_gpt.py"))
     return example["train"]("cpu", folder)
 
@@ -185,10 +204,36 @@ def test_the_example_trains_and_saves(tmp_path):
     assert (tmp_path / ".metadata").exists()
 
 
-# Last, because it replaces the process groups, and DTensor's caches keep the old ones.
 def test_engine_with_tensor_parallelism(tmp_path):
-    settings = job.GATED | {"tensor_model_parallel_size": 2}
+    settings = job.GATED | {"tensor_model_parallel_size": 2, "qk_layernorm": True}
     reference = train(2, None, ALL, settings)
     assert_same_steps(train(4, "engine", FIRST, settings, save=tmp_path), reference, FIRST)
     for reader in (4, "engine"), (2, None):
         assert_same_steps(train(*reader, LAST, settings, load=tmp_path), reference, LAST)
+
+
+PIPELINE = {"pipeline_model_parallel_size": 2}
+INTERLEAVED = PIPELINE | {
+    "virtual_pipeline_model_parallel_size": 2,
+    "overlap_p2p_comm": True,
+    "batch_p2p_comm": False,
+}
+
+
+@pytest.mark.parametrize(
+    "route, model, pipeline",
+    [
+        pytest.param("engine", "plain", PIPELINE, id="engine-1F1B"),
+        pytest.param("engine", "tied", PIPELINE, id="engine-1F1B-tied"),
+        pytest.param("attach", "tied", PIPELINE, id="attach-1F1B-tied"),
+        pytest.param("engine", "tied", INTERLEAVED, id="engine-interleaved-tied"),
+    ],
+)
+def test_pipelines(unsharded, route, model, pipeline, tmp_path_factory):
+    """Stages draw other weights than a whole model, so they start from its checkpoint."""
+    start, end = (tmp_path_factory.mktemp(name) for name in ("start", "end"))
+    train(1, None, [1], MODELS[model], save=start)
+    run = train(4, route, [2, 3], MODELS[model] | pipeline, load=start, save=end, in_place=True)
+    assert (run["backends"], run["on_engine"]) == ({"shm"}, route == "engine")
+    assert_same_steps(run, unsharded[model], [2, 3])
+    assert_same_steps(train(1, None, [4], MODELS[model], load=end), unsharded[model], [4])

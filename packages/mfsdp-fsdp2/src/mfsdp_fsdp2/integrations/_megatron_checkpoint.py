@@ -24,13 +24,13 @@ from megatron.core.dist_checkpointing.mapping import (
     ShardedTensor,
     ShardedTensorFactory,
 )
-from megatron.core.utils import to_local_if_dtensor
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
-from .._tensor import ShardedDTensor, Sharding
+from .._state.parameter import is_sharded
+from .._tensor import Sharding, any_sharding_of, make_dtensor
 
 STOCK_RANKS = "stock_fsdp2_ranks"  # a key of `metadata`
 
@@ -74,9 +74,10 @@ def _sharded_state_dict(
 def _stock_ranks(model: Any, metadata: dict[str, Any]) -> int:
     if STOCK_RANKS not in metadata and model.config.gated_linear_unit:
         warnings.warn(
-            "Megatron's own FSDP2 wrapper interleaves the halves of gated weights in checkpoints; "
-            "mfsdp's engine stores them as an unsharded model does. To load one that the wrapper "
-            f"wrote on N ranks, pass metadata={{{STOCK_RANKS!r}: N}}. N=1 silences this warning.",
+            "Before 0.19, Megatron's own FSDP2 wrapper interleaved the halves of gated weights in "
+            "checkpoints; mfsdp's engine stores them as an unsharded model does. To load one that "
+            f"such a wrapper wrote on N ranks, pass metadata={{{STOCK_RANKS!r}: N}}. N=1 silences "
+            "this warning.",
             stacklevel=3,
         )
     ranks = metadata.get(STOCK_RANKS, 1)
@@ -86,7 +87,7 @@ def _stock_ranks(model: Any, metadata: dict[str, Any]) -> int:
 
 
 @contextlib.contextmanager
-def _placeholders(model: nn.Module) -> Iterator[dict[int, ShardedDTensor]]:
+def _placeholders(model: nn.Module) -> Iterator[dict[int, DTensor]]:
     """Stand whole meta tensors in for the sharded parameters, and map their ids to those."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -95,7 +96,7 @@ def _placeholders(model: nn.Module) -> Iterator[dict[int, ShardedDTensor]]:
         (table, key, parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
         for table in map(compat.parameter_table, model.modules())
         for key, parameter in table.items()
-        if isinstance(parameter, ShardedDTensor)
+        if isinstance(parameter, DTensor) and is_sharded(parameter)
     ]
     try:
         for table, key, _, placeholder in sites:
@@ -106,14 +107,17 @@ def _placeholders(model: nn.Module) -> Iterator[dict[int, ShardedDTensor]]:
             table[key] = parameter
 
 
-def _own_rows(entry: Any, parameter: ShardedDTensor, stock_ranks: int) -> Any:
+def _own_rows(entry: Any, parameter: DTensor, stock_ranks: int) -> Any:
     """A factory, because optimizers reuse it for their state. They find it by its data's id."""
-    sharding = parameter._sharding
+    sharding = any_sharding_of(parameter)
+    assert sharding is not None
+    local = _unwrapped(parameter)
+    compat.count_local_access(local)  # A load writes to it in place.
     return ShardedTensorFactory(
         entry.key,
-        to_local_if_dtensor(parameter),
+        local,
         functools.partial(_build, entry, sharding, stock_ranks),
-        functools.partial(_merge, sharding),
+        functools.partial(_merge, sharding, type(parameter) is DTensor),
         entry.replica_id,
     )
 
@@ -186,13 +190,13 @@ def _piece(part: Any, data: torch.Tensor, row: int) -> Any:
 
 
 @torch.no_grad()
-def _merge(sharding: Sharding, loaded: dict[str, torch.Tensor]) -> ShardedDTensor:
+def _merge(sharding: Sharding, is_stock: bool, loaded: dict[str, torch.Tensor]) -> DTensor:
     local = loaded.pop("local")
     for start, piece in loaded.items():
         rows = piece.reshape(-1, *local.shape[1:])
         if rows.data_ptr() != local[int(start)].data_ptr():  # most strategies load in place
             local[int(start) :][: len(rows)] = rows
-    return ShardedDTensor(local.detach(), sharding)
+    return make_dtensor(local.detach(), sharding, is_stock)
 
 
 def _rearranged(name: str) -> str:

@@ -6,16 +6,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Literal
 
 from ._adapting import refuse, require_release, sharding_with
 
-require_release("megatron-core", "0.16")
+require_release("megatron-core", "0.16", "0.21")
 
 from megatron.core.distributed import (
     TorchFullyShardedDataParallel,
     torch_fully_sharded_data_parallel,
 )
+from megatron.core.models.common.embeddings.language_model_embedding import LanguageModelEmbedding
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.utils import unwrap_model
 from mfsdp_comm import Backend
 from torch import nn
@@ -28,6 +31,19 @@ __all__ = ["AttachedDataParallel", "EngineDataParallel"]
 
 
 class _Wrapper(TorchFullyShardedDataParallel):
+    def __init__(
+        self, config: Any, ddp_config: Any, module: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        call = inspect.signature(super().__init__).bind(config, ddp_config, module, *args, **kwargs)
+        if getattr(unwrap_model(module), "share_embeddings_and_output_weights", False):
+            # The model reads the tied weight outside its module's forward, so the root must own it.
+            call.apply_defaults()
+            kinds = set(call.arguments["sub_modules_to_wrap"])
+            kinds -= {LanguageModelEmbedding, ColumnParallelLinear}
+            call.arguments["sub_modules_to_wrap"] = kinds
+        super().__init__(*call.args, **call.kwargs)
+        mend_optimizer_lookup()
+
     def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
         """Backward has reduced them. Megatron 0.16 passes an argument that its wrapper lacks."""
         refuse(
@@ -52,7 +68,7 @@ class EngineDataParallel(_Wrapper):
         strategy: Literal["zero1", "zero2", "zero3"] = "zero3",
         **kwargs: Any,
     ) -> None:
-        limits = _limits_of_both(config, ddp_config, module) | _limits_of_engine(config)
+        limits = _limits_of_both(config, ddp_config) | _limits_of_engine(config)
         refuse("EngineDataParallel", limits)
         shard = functools.partial(fully_shard, backend=backend, strategy=strategy)
         with sharding_with(torch_fully_sharded_data_parallel, shard):
@@ -73,27 +89,19 @@ class AttachedDataParallel(_Wrapper):
         backend: str | type[Backend] | None = None,
         **kwargs: Any,
     ) -> None:
-        refuse("AttachedDataParallel", _limits_of_both(config, ddp_config, module))
+        refuse("AttachedDataParallel", _limits_of_both(config, ddp_config))
         super().__init__(config, ddp_config, module, *args, **kwargs)
         attach(module, backend)
-        mend_optimizer_lookup()
 
 
-def _limits_of_both(
-    config: Any, ddp_config: Any, module: nn.Module
-) -> dict[tuple[str, str], object]:
+def _limits_of_both(config: Any, ddp_config: Any) -> dict[tuple[str, str], object]:
     off = "set it to False"
     return {
         # Each of these expects the gradient buffers of Megatron's own data parallelism.
         ("use_distributed_optimizer", off): ddp_config.use_distributed_optimizer,
         ("use_megatron_fsdp", off): ddp_config.use_megatron_fsdp,
         ("gradient_accumulation_fusion", off): config.gradient_accumulation_fusion,
-        # The output layer would read the embedding's weight after its release.
-        ("share_embeddings_and_output_weights", off): getattr(
-            unwrap_model(module), "share_embeddings_and_output_weights", False
-        ),
         ("cuda_graph_impl", "set it to 'none'"): config.cuda_graph_impl != "none",
-        ("pipeline_model_parallel_size", "set it to 1"): config.pipeline_model_parallel_size > 1,
         # The wrapper would average the gradients of different experts.
         ("expert_model_parallel_size", "set it to 1"): config.expert_model_parallel_size > 1,
     }
@@ -104,9 +112,4 @@ def _limits_of_engine(config: Any) -> dict[tuple[str, str], object]:
     return {
         ("fp8_param", instead): config.fp8_param,
         ("fp4_param", instead): config.fp4_param,
-        # Megatron sums these gradients over tensor-parallel ranks, then cuts them evenly.
-        ("sequence_parallel", instead): config.sequence_parallel,
-        ("qk_layernorm with tensor parallelism", instead): (
-            config.qk_layernorm and config.tensor_model_parallel_size > 1
-        ),
     }
