@@ -57,6 +57,10 @@ END_TO_END = [
 INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
+MEGATRON_RELEASES = {
+    version.rpartition(".")[0]: version
+    for version in ("0.16.1", "0.17.1", "0.18.2", "0.19.2", "0.20.1", "0.21.0")
+}
 
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "none"
@@ -196,14 +200,16 @@ def run_in_own_environment(session: nox.Session, torch: list[str], tests: list[s
 
 @nox.session
 def torchtitan(session: nox.Session) -> None:
-    """Test the TorchTitan adapter with the real Trainer. Arguments go to pytest."""
-    test_framework(session, "torchtitan")
+    """Test the TorchTitan adapter with the real Trainer. Needs what `newest_torch` needs."""
+    test_framework(session, "torchtitan", NEWEST)
 
 
 @nox.session
-def megatron(session: nox.Session) -> None:
+@nox.parametrize("release", [nox.param(each, id=each) for each in MEGATRON_RELEASES])
+def megatron(session: nox.Session, release: str) -> None:
     """Test the Megatron-Core adapter with the real GPTModel. Arguments go to pytest."""
-    test_framework(session, "megatron")
+    environment = DEV if release == "0.16" else NEWEST
+    test_framework(session, "megatron", environment, f"megatron-core=={MEGATRON_RELEASES[release]}")
 
 
 @nox.session
@@ -277,17 +283,21 @@ def wheels(session: nox.Session) -> None:
     session.run(machines_python(), PROBES / "installing.py", *session.posargs)
 
 
-def test_framework(session: nox.Session, name: str) -> None:
+def test_framework(
+    session: nox.Session, name: str, environment: Environment, *release: str
+) -> None:
     """The framework goes where other sessions do not see it, without its GPU dependencies."""
-    prepare(session, "pytest", "pytest-timeout")
-    folder, pins = DEV.folder / name, ROOT / "tests" / "frameworks" / f"{name}.txt"
-    target = ["--no-deps", "--upgrade", f"--target={folder}"]
-    install(session, *target, f"--requirement={pins}", inputs=(pins,))
+    prepare(session, "pytest", "pytest-timeout", environment=environment)
+    folder = environment.folder / session.name.replace("(", "-").rstrip(")")
+    pins = ROOT / "tests" / "frameworks" / f"{name}.txt"
+    target = ["--no-deps", "--upgrade", f"--target={folder}", f"--requirement={pins}"]
+    install(session, *target, *release, inputs=(pins,), environment=environment)
     path = os.pathsep.join(map(str, [folder, pins.parent, ROOT / "tests" / "stand_ins"]))
     # The pins hide some of the shared environment's packages, and with them their plugins.
     env = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     tests = pins.with_name(f"test_{name}.py")
-    session.run(BIN / "pytest", "-p", "pytest_timeout", tests, *session.posargs, env=env)
+    pytest = [environment.bin / "pytest", "-p", "pytest_timeout"]
+    session.run(*pytest, tests, *session.posargs, env=env)
 
 
 def run_on_devices(session: nox.Session, vendor: str) -> None:
