@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import DBuffer, State, Transition, open_backend, shared_backend
 from mfsdp_comm.testing import LateBackend, RankPool, ranks
-from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic, plan
+from mfsdp_layout import BlockAtomic, EvenChunks, RowAtomic, TensorAtomic, plan
 from torch.distributed.device_mesh import init_device_mesh
 
 SMALL = {"matrix": (11, 16), "vector": (40,), "scalar": (), "empty": (0, 4)}
@@ -17,6 +17,7 @@ CASES = {
     "one lane": (SMALL, RowAtomic()),
     "uneven lane": (SMALL, TensorAtomic()),
     "two lanes": ({"a": (300, 512), "b": (300, 256), "c": (9, 16)}, {"a": TensorAtomic()}),
+    "a lane each": ({**SMALL, "large": (1030, 512)}, EvenChunks()),
 }
 
 
@@ -40,7 +41,7 @@ def assert_holds(buffer, factor):
 def every_transition(case, backend):
     shapes, placement = CASES[case]
     layout, mesh = plan(shapes, 4, placement), init_device_mesh("cpu", (2, 2))
-    assert len(layout.lanes) == (2 if case == "two lanes" else 1)
+    assert len(layout.lanes) == {"two lanes": 2, "a lane each": 4}.get(case, 1)
     axes = [shared_backend(backend, mesh.get_group(dim)) for dim in (1, 0)]
 
     full = new_buffer(layout, axes, State.REPLICATED)
@@ -125,3 +126,16 @@ def misuse():
 
 def test_misuse_is_refused():
     ranks(2).run(misuse)
+
+
+def count_collectives():
+    backend = shared_backend("torch")
+    shapes = CASES["a lane each"][0]
+    buffer = new_buffer(plan(shapes, 4, EvenChunks()), [backend], State.REPLICATED)
+    with mock.patch.object(backend, "_all_gather", wraps=backend._all_gather) as sent:
+        buffer.all_gather().wait()
+    return [call.args[0].nbytes for call in sent.call_args_list]
+
+
+def test_small_lanes_share_a_collective_on_gloo():
+    assert ranks(4).run(count_collectives) == [[(12 * 16 + 40 + 4) * 4, 1032 * 512 * 4]] * 4

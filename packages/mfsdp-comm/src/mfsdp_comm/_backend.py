@@ -81,6 +81,7 @@ class Backend(ABC):
     maps_peers: ClassVar[bool] = False
     # The kinds of collective that `_coalesce` takes.
     _coalesced_kinds: frozenset[str] = frozenset()
+    _largest_coalesced = float("inf")  # bytes in a lane
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         """Set up local state only. Whatever involves peers belongs in `_open`."""

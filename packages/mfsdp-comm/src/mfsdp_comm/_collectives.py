@@ -103,20 +103,20 @@ def _scatter_then_sum(
     group: dist.ProcessGroup, shard: torch.Tensor, full: torch.Tensor, counts: list[int]
 ) -> Started:
     """Gloo's own reduce-scatter all-reduces a copy: twice the traffic, and equal counts only."""
-    with _inference_mode(False):
+    with in_inference_mode(False):
         received = full.new_empty(len(counts) * shard.numel())
     sizes = [shard.numel()] * len(counts)
     work = dist.all_to_all_single(received, full, sizes, counts, group=group, async_op=True)
     parts = received.view(len(counts), shard.numel())
 
     def finish() -> None:
-        with _inference_mode(shard.is_inference()):
+        with in_inference_mode(shard.is_inference()):
             torch.sum(parts, dim=0, dtype=shard.dtype, out=shard)
 
     return Started([work], finish=finish)
 
 
-def _inference_mode(enabled: bool) -> contextlib.AbstractContextManager[object]:
+def in_inference_mode(enabled: bool) -> contextlib.AbstractContextManager[object]:
     """Only where it changes anything, since a signal inside it can leave autograd turned off."""
     if enabled == torch.is_inference_mode_enabled():
         return contextlib.nullcontext()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -307,13 +308,15 @@ def start_lanes(kind: str, axis: Axis, lanes: Sequence[_Lane], tag: str) -> list
     """Start a collective on each lane: on the even ones as one launch, if the backend can."""
     handles: list[_Waitable] = []
     if len(lanes) > 1 and isinstance(axis, Backend) and kind in axis._coalesced_kinds:
-        even = [(full, shard) for full, shard, counts in lanes if not counts and full.numel()]
-        if len(even) > 1:
-            wholes, shards = zip(*even, strict=True)
+        joins = [
+            not counts and 0 < full.nbytes <= axis._largest_coalesced for full, _, counts in lanes
+        ]
+        if sum(joins) > 1:
+            wholes, shards, _ = zip(*itertools.compress(lanes, joins), strict=True)
             handles.append(
                 axis._coalesce(kind, wholes, () if kind == "all_reduce" else shards, tag)
             )
-            lanes = [(full, shard, counts) for full, shard, counts in lanes if counts]
+            lanes = [lane for lane, joined in zip(lanes, joins, strict=True) if not joined]
     for full, shard, counts in lanes:
         if kind == "all_gather":
             handles.append(axis.all_gather(full, shard, counts=counts, tag=tag))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from mfsdp_comm import _collectives, _masks, _nodes
+from mfsdp_comm import _collectives, _masks, _nodes, _packing
 from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend, Handle, _aborts_if_interrupted
 from mfsdp_comm._backoff import Backoff
@@ -100,8 +100,10 @@ class TorchBackend(Backend):
         if self._on_streams:
             module = torch.get_device_module(self.device)
             self._current_stream = functools.partial(module.current_stream, self.device)
-            if can_coalesce(self.group, self.device):
-                self._coalesced_kinds = frozenset(k for k in _COALESCED if not self._replaces(k))
+        if packs := self._on_gloo and self.device.type == "cpu":
+            self._largest_coalesced = _packing.LARGEST_PACKED
+        if packs or (self._on_streams and can_coalesce(self.group, self.device)):
+            self._coalesced_kinds = frozenset(k for k in _COALESCED if not self._replaces(k))
 
     def _find_ranks_per_node(self) -> int:
         """Collective. The same round compares the setting that `prefers_all_to_all` reads."""
@@ -140,6 +142,12 @@ class TorchBackend(Backend):
     def _coalesce(
         self, kind: str, wholes: Sequence[torch.Tensor], shards: Sequence[torch.Tensor], tag: str
     ) -> Handle:
+        if self._on_gloo:
+            try:
+                return _packing.start_packed(self, kind, wholes, shards, tag)
+            except Exception as error:  # peers would wait for this rank
+                self._fail(error)
+                raise
         ops = [self._describe(kind, whole, "storage", None, tag) for whole in wholes]
         for op, whole, shard in zip(ops, wholes, shards, strict=False):
             check_tensor(shard, "shard", self.device)
