@@ -1,6 +1,7 @@
 import gc
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -44,5 +45,18 @@ def test_the_collector_is_left_as_it_was(enabled):
     try:
         innermost_frames()
         assert gc.isenabled() is enabled
+    finally:
+        gc.enable()
+
+
+def test_looking_at_the_stacks_keeps_no_variable_alive():
+    def look():
+        held = set()
+        assert len(innermost_frames()) > 0
+        return weakref.ref(held)
+
+    gc.disable()
+    try:
+        assert look()() is None
     finally:
         gc.enable()

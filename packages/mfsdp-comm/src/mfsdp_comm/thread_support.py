@@ -21,5 +21,5 @@ def innermost_frames() -> dict[int, FrameType]:
     resume = gc.enable if gc.isenabled() else gc.disable
     calls: list[Callable[[], Any]] = [gc.disable, sys._current_frames, resume]
     # Without bytecode between the calls, no other thread and no signal handler can come between.
-    _, frames, _ = map(_CALL, calls)
-    return dict(frames)
+    # The result holds this frame, so a variable for it would make a cycle that keeps every stack.
+    return dict([*map(_CALL, calls)][1])
