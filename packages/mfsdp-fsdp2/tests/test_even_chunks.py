@@ -120,24 +120,27 @@ def test_a_gradient_that_waits_for_its_reduction_is_reduced_by_any_read():
         twins.step()
 
 
-@pytest.mark.parametrize("edit", ["in place", "data", "local", "foreach", "load"])
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 @on_ranks()
-def test_weights_that_stay_gathered_follow_an_edit(edit):
+def test_weights_that_stay_gathered_follow_an_edit(tmp_path):
     twins = Twins(lambda: Net(1), strategy="zero2", **EVEN).train(1)
-    twins.backward()
-    with torch.no_grad():
-        for model in twins:
-            weight = model.blocks[0].down.weight
-            if edit == "in place":
-                weight.mul_(2)
-            elif edit == "data":
-                weight.data.mul_(2)
-            elif edit == "local":
-                (weight.to_local() if model is twins.model else weight).mul_(2)
-            elif edit == "foreach":
-                torch._foreach_mul_([weight], 2)
-            else:
-                model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()})
+    dcp.save(seeded(lambda: Net(1), 1).state_dict(), checkpoint_id=tmp_path)
+    for edit in [
+        lambda model: model.head.weight.mul_(2),
+        lambda model: model.head.weight.data.mul_(0.5),
+        lambda model: local(model.head.weight).data.mul_(2),
+        lambda model: local(model.head.weight.detach()).mul_(0.5),
+        lambda model: getattr(w := model.state_dict()["head.weight"], "_local_tensor", w).mul_(2),
+        lambda model: torch._foreach_mul_([model.head.weight], 0.5),
+        lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}),
+        lambda model: dcp.load(model.state_dict(), checkpoint_id=tmp_path),
+    ]:
+        twins.backward()
+        with torch.no_grad():
+            edit(twins.model), edit(twins.plain)
     twins.train(1)
 
 

@@ -30,6 +30,7 @@ require_names(
     torch._C._dispatch_has_kernel_for_dispatch_key
     torch._C._get_accelerator
     torch._C._get_dispatch_mode
+    torch._C._has_storage
     torch._C._is_alias_of
     torch._C._is_fwd_grad_enabled
     torch._C._is_torch_function_all_disabled

@@ -12,9 +12,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .dtensor import local_tensor
-from .dynamo import never_compiled
+from .dynamo import is_tracing, never_compiled
 from .storage import count_local_access
-from .tensors import raw_data
+from .tensors import inner_tensors, raw_data
 
 
 def intercept(function: Any, handler: Callable[..., Any]) -> None:
@@ -46,15 +46,26 @@ def on_new_dtensor(hook: Callable[[DTensor], None]) -> None:
 
 
 @functools.cache
-def count_data_accesses() -> None:
-    """An edit through a stock DTensor's `.data` moves no version counter, so count the reads."""
+def count_stock_accesses() -> None:
+    """Edits through `.data` or `to_local()` may move no version counter, so count the calls."""
 
-    def read(tensor: DTensor) -> Any:
-        if not torch.compiler.is_compiling():
-            count_local_access(local_tensor(tensor))
+    def read_data(tensor: DTensor) -> Any:
+        count_access(tensor)
         return raw_data.__get__(tensor)
 
-    DTensor.data = property(read, raw_data.__set__)  # type: ignore[assignment]
+    def to_local(original: Callable[..., Any], self: DTensor, **options: Any) -> Any:
+        count_access(self)
+        return original(self, **options)
+
+    DTensor.data = property(read_data, raw_data.__set__)  # type: ignore[assignment]
+    intercept(DTensor.to_local, to_local)
+
+
+def count_access(tensor: DTensor) -> None:
+    """Record that the user may be about to edit a stock DTensor's local values."""
+    if not (torch.compiler.is_compiling() or is_tracing()):
+        for inner in filter(torch._C._has_storage, inner_tensors(local_tensor(tensor))):
+            count_local_access(inner)
 
 
 class _ListEdits:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.timing import traced
@@ -87,6 +88,8 @@ class Hooks:
             value = state.get(prefix + key)
             if bound is None or type(value) is ShardedDTensor or not torch.is_tensor(value):
                 continue
+            if type(value) is DTensor:  # a loader may write to it through `_local_tensor`
+                compat.count_access(value)
             with compat.without_torch_function():  # another thread may have released it since
                 is_copy = STANDS_FOR in vars(bound) or self.unit.is_viewed_by(value)
             if is_copy:

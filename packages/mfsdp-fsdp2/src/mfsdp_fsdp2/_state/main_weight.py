@@ -146,7 +146,8 @@ class MainWeight:
         if self._has_stock:  # whose operations move their own counters, and not the local ones
             counters += (*compat.versions(map(_SHARDED, self._parameters)), compat.list_edits())
         if self._is_subclass:
-            counters += compat.versions(self._memory())
+            inner = self._memory()
+            counters += (*compat.versions(inner), *map(compat.local_accesses, inner))
         last_step = object() if self.is_captured else self._last_step
         addresses = None if packed else _addresses(self._memory() if self._is_subclass else watched)
         return Stamp(last_step, counters, addresses, any_steps.last)
