@@ -67,8 +67,10 @@ def test_preparing_a_sharded_model_keeps_the_optimizers_parameters(tmp_path):
     assert list(map(id, group["params"])) == list(map(id, model.parameters()))
 
 
-def trained(source, folder, checkpoint=None, load=load):
-    args = transformers.TrainingArguments(str(folder), **ARGUMENTS, eval_strategy="steps")
+def trained(source, folder, checkpoint=None, load=load, **arguments):
+    args = transformers.TrainingArguments(
+        str(folder), **ARGUMENTS | arguments, eval_strategy="steps"
+    )
     examples = [{"input_ids": row, "labels": row} for seed in range(12) for row in tokens(seed)]
     trainer = transformers.Trainer(
         load(source), args, train_dataset=examples, eval_dataset=examples[:4]

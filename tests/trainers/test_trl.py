@@ -112,7 +112,6 @@ def test_accelerate_launches_the_example_with_the_config_unchanged(tmp_path, mon
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     launch = ["accelerate", "launch", CONFIG, "--num_processes=2", *address]
     script = [accelerate_on_cpu.__file__, trl_sft.__file__, source, text, tmp_path / "run"]
     command = [*launch, "-m", "mfsdp_fsdp2", "run", *script]

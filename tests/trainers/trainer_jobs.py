@@ -30,13 +30,13 @@ ARGUMENTS = {
 
 
 @contextlib.contextmanager
-def job(*launch_options, placement="rows"):
+def job(*launch_options, placement=None):
     """With options for `accelerate launch`, a job on mfsdp. Without, one that is not sharded."""
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     variables = _variables_for(launch_options) if launch_options else {}
     variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    variables |= {"ACCELERATE_USE_CPU": "true", "HF_HUB_OFFLINE": "1"}
+    variables |= {"ACCELERATE_USE_CPU": "true"}
     allow_fsdp()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
@@ -76,4 +76,6 @@ def assert_same_log(actual, expected, keys=("loss", "grad_norm"), **tolerance):
     for key in keys:
         ours, theirs = ([row[key] for row in log if key in row] for log in (actual, expected))
         assert len(set(theirs)) > 1, key
-        assert ours == pytest.approx(theirs, **tolerance or {"rel": 1e-4, "abs": 1.1e-4}), key
+        assert ours == pytest.approx(theirs, **tolerance or {"rel": 1e-4, "abs": 1.1e-4}), (
+            f"{key}: {ours} and {theirs}"
+        )

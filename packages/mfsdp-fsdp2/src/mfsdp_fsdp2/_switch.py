@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 from mfsdp_comm import Backend
+from mfsdp_layout import EvenChunks
 from torch import nn
 from torch.distributed import fsdp
 
@@ -66,6 +67,8 @@ class Switch:
             self.calls += 1
             if self._engine == "torch":
                 return self._shard_with_torch(module, options)
+            if sys._getframe(1).f_globals.get("__name__", "").startswith("transformers."):
+                options["placement"] = _placement_for_transformers()
             return self._shard(module, options)
 
         self._replacement = replacement
@@ -146,6 +149,16 @@ class Switch:
 @functools.cache
 def the_switch() -> Switch:
     return Switch()
+
+
+def _placement_for_transformers() -> EvenChunks:
+    """It shards only in `from_pretrained(distributed_config=)`, and then reads even chunks."""
+    if os.environ.get(_PLACEMENT_VARIABLE) == "rows":
+        raise ValueError(
+            "from_pretrained(distributed_config=) reads even chunks from the files, so it cannot "
+            f"load the placement 'rows'. Drop that setting, or set {_PLACEMENT_VARIABLE}=even."
+        )
+    return EvenChunks()
 
 
 def _module_namespaces() -> Iterator[dict[str, Any]]:

@@ -87,10 +87,15 @@ class ModelIndex:
             if owner not in _enclosing(unit):
                 raise ValueError(tied_across_units(name, f"a parameter of {owner.name}"))
             found.setdefault(parameter, []).append((name, location))
-        for parameter, _ in owners.values():
+        for parameter, owner in owners.values():
             places = found.get(parameter, [])
             name = places[0][0] if places else parameter.name
             parameter.relocate(name, [location for _, location in places])
+            # A tie took its place before it was loaded, but its group still gathers its rows.
+            if not places and parameter.sharded.is_meta:
+                home = owner.settings.home(owner.mesh.device)
+                zeros = parameter.wrap(torch.zeros_like(parameter.local, device=home))
+                parameter.adopt(nn.Parameter(zeros, parameter.sharded.requires_grad))
 
 
 class ChangeDetector:
