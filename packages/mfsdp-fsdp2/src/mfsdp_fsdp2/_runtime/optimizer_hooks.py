@@ -26,6 +26,11 @@ from .runtime import locate
 
 _ALIGNED = "_mfsdp_aligned"  # on an optimizer: the state and the layouts that were last matched
 _STEPPING = "_mfsdp_stepping"  # on an optimizer: the groups that its present step updates
+# By the module of their base class: the library, and our nearest optimizer.
+_EVEN_ONLY = {
+    "torchao.optim.adam": ("torchao", "AdamW8bit"),  # wraps its state as stock DTensors
+    "dion.megabatch_base": ("dion", "Muon"),  # fails on some ranks, and the others would hang
+}
 
 
 @functools.cache
@@ -41,7 +46,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     any_steps.note()
     sharded = [each for each in parameters if type(each) is ShardedDTensor]
     if sharded:
-        _refuse_torchao(optimizer)
+        _refuse_even_only(optimizer)
     owners = owners_of(parameters)
     vars(optimizer)[_STEPPING] = [weakref.ref(group) for _, group in owners]
     for unit, group in owners:
@@ -88,13 +93,14 @@ def _refuse_unused(parameters: list[torch.Tensor]) -> None:
             )
 
 
-def _refuse_torchao(optimizer: Optimizer) -> None:
-    """Its Adams compile their step and wrap their state as stock DTensors."""
-    if any(base.__module__ == "torchao.optim.adam" for base in type(optimizer).__mro__):
-        raise TypeError(
-            f"torchao's {type(optimizer).__name__} cannot train mfsdp's parameters, because it "
-            f"assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.AdamW8bit. {EVEN_CURE}"
-        )
+def _refuse_even_only(optimizer: Optimizer) -> None:
+    for base in type(optimizer).__mro__:
+        if base.__module__ in _EVEN_ONLY:
+            library, ours = _EVEN_ONLY[base.__module__]
+            raise TypeError(
+                f"{library}'s {type(optimizer).__name__} cannot train mfsdp's parameters, because "
+                f"it assumes that ranks hold even shards. Use mfsdp_fsdp2.optim.{ours}. {EVEN_CURE}"
+            )
 
 
 def _align_state(optimizer: Optimizer) -> None:
