@@ -14,9 +14,14 @@ from ._device.mesh import DataParallel
 from ._module import ShardedModule, plain_class
 from ._runtime.hooks import hooks_in, idle_units
 from ._runtime.runtime import run_for
-from ._state.parameter import BORROWED, ManagedParameter, as_parameter, mark_replaced
+from ._state.parameter import (
+    BORROWED,
+    ManagedParameter,
+    as_parameter,
+    mark_replaced,
+    unsharded_attributes,
+)
 from ._state.unit import Unit, units_in
-from ._tensor import user_attributes
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -103,7 +108,7 @@ def _borrow(parameter: ManagedParameter) -> nn.Parameter:
     copy = nn.Parameter(
         parameter.unsharded(parameter.gather_piece()), parameter.sharded.requires_grad
     )
-    vars(copy).update(user_attributes(parameter.sharded), **{BORROWED: True})
+    vars(copy).update(unsharded_attributes(parameter.sharded), **{BORROWED: True})
     mark_replaced(copy, parameter.name)
     if copy.requires_grad:
         copy.register_hook(_refuse_gradient)

@@ -28,6 +28,9 @@ REPLACED = "_mfsdp_replaced"  # a parameter that its model no longer uses; the v
 _STOCK = "_mfsdp_stock"  # a sharded parameter that is a stock DTensor, under `EvenChunks`
 STANDS_FOR = "_mfsdp_stands_for"  # an unsharded parameter; the value is the sharded one
 BORROWED = "_mfsdp_borrowed"  # a copy that full_parameters() has put in a module
+# bitsandbytes needs this attribute in forward. If it saw it on a sharded weight, it would add keys
+# to the state dictionary that FSDP2's lacks, and that torch can neither gather nor load.
+_QUANT_STATE, _HIDDEN_QUANT_STATE = "quant_state", "_unsharded_quant_state"
 
 
 class Location(NamedTuple):
@@ -246,6 +249,17 @@ def as_parameter(tensor: Any, like: torch.Tensor) -> Any:
     """`tensor` as a parameter with the trainability, attributes and gradient hooks of `like`."""
     parameter = nn.Parameter(tensor, like.requires_grad)
     fields = vars(compat.local_part(parameter))  # in which a subclass keeps its values
-    vars(parameter).update({k: v for k, v in user_attributes(like).items() if k not in fields})
+    attributes = {k: v for k, v in unsharded_attributes(like).items() if k not in fields}
+    if isinstance(parameter, DTensor) and _QUANT_STATE in attributes:
+        attributes[_HIDDEN_QUANT_STATE] = attributes.pop(_QUANT_STATE)
+    vars(parameter).update(attributes)
     compat.set_hook_tables(parameter, compat.hook_tables(like))
     return parameter
+
+
+def unsharded_attributes(sharded: torch.Tensor) -> dict[str, Any]:
+    """The user's attributes that a whole copy of `sharded` has."""
+    attributes = user_attributes(sharded)
+    if _HIDDEN_QUANT_STATE in attributes:
+        attributes[_QUANT_STATE] = attributes.pop(_HIDDEN_QUANT_STATE)
+    return attributes

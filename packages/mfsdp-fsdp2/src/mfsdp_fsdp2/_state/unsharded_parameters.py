@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from .. import _compat as compat
-from .._tensor import user_attributes
-from .parameter import STANDS_FOR, ManagedParameter
+from .parameter import STANDS_FOR, ManagedParameter, unsharded_attributes
 
 # Autograd quotes this when backward needs a weight that is not gathered (see docs/errors.md).
 RELEASED_VERSION = 1_111_111_111
@@ -106,7 +105,7 @@ class UnshardedParameter(nn.Parameter):
 
         def __getattr__(self, name: str) -> Any:
             try:
-                return user_attributes(vars(self)["_sharded"])[name]
+                return unsharded_attributes(vars(self)["_sharded"])[name]
             except KeyError:
                 raise AttributeError(f"'Parameter' object has no attribute {name!r}") from None
 
@@ -227,7 +226,7 @@ class UnshardedParameters:
         piece = piece.data if is_plain else piece  # a version counter of its own
         if (parameter.model_parallel and not parameter.annotated) or not is_plain:
             foreign = nn.Parameter(parameter.unsharded(piece), requires_grad=False)
-            vars(foreign).update(user_attributes(parameter.sharded))
+            vars(foreign).update(unsharded_attributes(parameter.sharded))
             return foreign
         tensor = UnshardedParameter(piece, requires_grad=False)
         vars(tensor).update(_sharded=parameter.sharded)
