@@ -54,6 +54,11 @@ END_TO_END = [
         )
     ),
 ]
+# What FSDP2's users combine it with. `interop` runs these, to keep `tests` under ten minutes.
+INTEROP = [
+    ROOT / "packages" / "mfsdp-fsdp2" / "tests" / f"test_{name}.py"
+    for name in ("borrowed_placements", "even_chunks", "fsdp2_state", "pipelines", "subclasses")
+]
 INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
@@ -68,11 +73,18 @@ nox.options.default_venv_backend = "none"
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the tests, except `end_to_end` and `interruptions`. Arguments go to pytest."""
+    """Run the tests, except those of the other sessions. Arguments go to pytest."""
     prepare_tests(session)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    ignored = (f"--ignore={path}" for path in (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END))
-    session.run(BIN / "pytest", *ignored, *session.posargs)
+    elsewhere = (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END, *INTEROP)
+    session.run(BIN / "pytest", *(f"--ignore={path}" for path in elsewhere), *session.posargs)
+
+
+@nox.session
+def interop(session: nox.Session) -> None:
+    """Test even shards, tensor subclasses, pipelines and `replicate`. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *INTEROP, *session.posargs)
 
 
 @nox.session
