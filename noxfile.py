@@ -158,7 +158,9 @@ def trainers(session: nox.Session) -> None:
         # Without our constraints, which name the newest transformers.
         target = ["--no-deps", "--upgrade", f"--target={folder}", f"--requirement={pins}"]
         install(session, *target, inputs=(pins,), environment=Environment(DEV.folder, pins))
-        session.run(BIN / "pytest", *arguments, env={"PYTHONPATH": str(folder)})
+        # The pins hide some of the shared environment's packages, and with them their plugins.
+        env = {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        session.run(BIN / "pytest", "-p", "pytest_timeout", *arguments, env=env)
 
     test_with("newest", tests, *session.posargs)
     if not session.posargs:
