@@ -1,10 +1,16 @@
 """Makes Megatron-Core, which names CUDA throughout, run on CPU. Nothing of mfsdp is replaced."""
 
+# ruff: noqa: E402
+
 import contextlib
 import queue
 import types
 
 import torch
+
+# Before 0.21 Megatron names this as it is imported, though it never calls it. Torch 2.16 has none.
+vars(torch.jit).setdefault("script", None)
+
 from megatron.core import utils
 from megatron.core.distributed import torch_fully_sharded_data_parallel as wrapper
 from megatron.core.optimizer import clip_grads, optimizer
