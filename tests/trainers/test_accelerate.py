@@ -60,7 +60,7 @@ def test_a_loop_accumulates_clips_and_resumes(saved_as, tmp_path):
 def test_preparing_a_sharded_model_keeps_the_optimizers_parameters(tmp_path):
     """accelerate finds them again by address, and some of a rank's shards are empty."""
     source = stored_model(tmp_path)
-    with job(*FSDP2):
+    with job(*FSDP2, "--fsdp_auto_wrap_policy=NO_WRAP"):  # 1.10 cannot find sharded layers by name
         model = huggingface.load_sharded(source)
         _, optimizer = accelerate.Accelerator().prepare(model, sgd(model.parameters()))
     [group] = optimizer.param_groups
