@@ -63,9 +63,23 @@ def test_gradients_flow_back():
     local = weight.to_local().clone().requires_grad_()
     DTensor.from_local(local, mesh, placements).square().sum().backward()
     assert torch.equal(local.grad, local * 2)
-    whole = distribute_tensor(WHOLE.clone().requires_grad_(), mesh, [Replicate()])
-    whole.redistribute(placements=placements).square().sum().backward()
-    assert_same(whole.grad, WHOLE * 2)
+    for placement in (Replicate(), Shard(1)):
+        local = distribute_tensor(WHOLE, mesh, [placement]).to_local().clone().requires_grad_()
+        stock = DTensor.from_local(local, mesh, [placement])
+        stock.redistribute(placements=placements).square().sum().backward()
+        assert torch.equal(local.grad, local * 2)
+
+
+@on_ranks(4)
+def test_random_factories():
+    weight = next(heads())
+    for name in ("rand", "randn"):
+        torch.manual_seed(0)
+        where = {"device_mesh": weight.device_mesh, "placements": weight.placements}
+        drawn = getattr(dtensor, name)(6, 64, **where)
+        torch.manual_seed(0)
+        assert drawn.placements == weight.placements
+        assert_same(drawn, getattr(torch, name)(6, 64))
 
 
 @on_ranks(4)
@@ -74,6 +88,8 @@ def test_what_cannot_be_right_names_the_setting():
     mesh, placements = weight.device_mesh, weight.placements
     taller = DTensor.from_local(torch.ones(8, 64), mesh, [Replicate()])
     for attempt in [
+        lambda: placements[0].local_shard_size_and_offset(6, 4, dist.get_rank()),
+        lambda: placements[0]._split_tensor(WHOLE, 4),
         lambda: taller.redistribute(placements=placements),
         lambda: DTensor.from_local(torch.ones(7, 64), mesh, placements),
         lambda: replicated.redistribute(placements=[Shard(1), replicated.placements[1]]),

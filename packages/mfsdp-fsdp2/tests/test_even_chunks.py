@@ -111,11 +111,11 @@ def test_options_with_accumulation(options):
 def test_a_gradient_that_waits_for_its_reduction_is_reduced_by_any_read():
     twins = Twins(lambda: Net(1), strategy="zero1", **EVEN)
     reads = [DTensor.full_tensor, copy.deepcopy, saved_and_loaded, lambda grad: 0 * weight + grad]
-    weight = twins.model.head.weight
+    weight = twins.model.first.weight  # as under FSDP2, only a gradient at offset 0 can be copied
     for read in reads:
         twins.backward()
         assert "not computed yet" in repr(weight.grad)
-        assert_same(read(weight.grad), twins.plain.head.weight.grad)
+        assert_same(read(weight.grad), twins.plain.first.weight.grad)
         assert type(weight.grad) is DTensor
         twins.step()
 
@@ -128,7 +128,9 @@ def local(tensor):
 def test_weights_that_stay_gathered_follow_an_edit(tmp_path):
     twins = Twins(lambda: Net(1), strategy="zero2", **EVEN).train(1)
     dcp.save(seeded(lambda: Net(1), 1).state_dict(), checkpoint_id=tmp_path)
+    kept = {model: model.head.weight.data for model in twins}
     for edit in [
+        lambda model: kept[model].mul_(0.5),
         lambda model: model.head.weight.mul_(2),
         lambda model: model.head.weight.data.mul_(0.5),
         lambda model: local(model.head.weight).data.mul_(2),
@@ -308,6 +310,15 @@ def test_torchaos_optimizers(name):
     twins = Twins(build, fully_shard, lambda p: getattr(torchao.optim, name)(p, eps=1e-3), **EVEN)
     with torch.compiler.set_stance("force_eager"):  # compiling its step would take a minute
         twins.train()
+
+
+@on_ranks()
+def test_a_compiled_step():
+    twins = Twins(Block, fully_shard, **EVEN)
+    step = twins.optimizer.step
+    twins.optimizer.step = torch.compile(lambda: step(), backend="aot_eager")
+    twins.train(2)
+    torch.compiler.reset()
 
 
 @on_ranks(3)

@@ -164,6 +164,8 @@ def test_qlora_on_nf4(block, tmp_path):
     with pytest.raises(ValueError, match="NF4Tensor"):
         save_safetensors(model, tmp_path)
     assert_same(unshard_model(model)(batch()), plain(batch()))
+    with pytest.raises(ValueError, match="Convert it before fully_shard"):
+        resumed.bfloat16()(batch().bfloat16())
 
 
 def float8(gathers, seed=0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -131,6 +131,15 @@ class UnevenShard(Shard, _StridedShard):  # type: ignore[misc]
     def local_indices(self, length: int, rank: int) -> list[int]:
         """Which of the `length` indices that earlier placements left belong to `rank`."""
         raise NotImplementedError
+
+    def refuse_even_split(self) -> NoReturn:
+        raise NotImplementedError
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        self.refuse_even_split()
+
+    _split_tensor = _select_split_tensor = _shard_tensor = _refuse
+    local_shard_size_and_offset = _refuse  # type: ignore[assignment]
 
     def _local_shard_size_and_offset(  # type: ignore[override]
         self, curr_local_size: int, num_chunks: int, rank: int, *_: Any, **__: Any

@@ -46,12 +46,15 @@ def on_new_dtensor(hook: Callable[[DTensor], None]) -> None:
 
 
 @functools.cache
-def count_stock_accesses() -> None:
-    """Edits through `.data` or `to_local()` may move no version counter, so count the calls."""
+def count_stock_accesses(mark: str) -> None:
+    """Edits through `.data` or `to_local()` may move no version counter, so count the calls.
+
+    The `.data` of a tensor with the attribute `mark` shares its counter, in case it is kept.
+    """
 
     def read_data(tensor: DTensor) -> Any:
         count_access(tensor)
-        return raw_data.__get__(tensor)
+        return tensor.detach() if hasattr(tensor, mark) else raw_data.__get__(tensor)
 
     def to_local(original: Callable[..., Any], self: DTensor, **options: Any) -> Any:
         count_access(self)

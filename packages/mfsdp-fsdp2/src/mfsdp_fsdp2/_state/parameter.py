@@ -201,7 +201,7 @@ class ManagedParameter:
         vars(self.sharded).pop(_STOCK, None)
         if self.is_stock:
             vars(self.sharded)[_STOCK] = True
-            compat.count_stock_accesses()
+            compat.count_stock_accesses(_STOCK)
 
     def _is_cut_alike(self, tensor: torch.Tensor) -> bool:
         return any_sharding_of(tensor) == self.sharding

@@ -67,6 +67,11 @@ class Extension:
 
     def learn_payloads(self, local: torch.Tensor, policy: MixedPrecisionPolicy) -> None:
         """Collective, as the hook may be."""
+        if not has_hooks(local):
+            raise ValueError(
+                f"Parameter {self._name!r} was sharded with all-gather hooks, and a conversion has "
+                f"made it a {type(local).__name__} without them. Convert it before fully_shard."
+            )
         self._wants_context = _argument_count(local) == 5
         self.payloads = list(map(self._describe, self._pre_all_gather(local, policy)))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -230,6 +230,9 @@ class RowShard(compat.UnevenShard):
         rows = range(*self.cut.bounds[position : position + 2])
         pieces = range(0, length, max(self.cut.bounds[-1], 1))
         return [piece + row for piece in pieces for row in rows]
+
+    def refuse_even_split(self) -> NoReturn:
+        raise ValueError(f"This method would cut even chunks, but {self} does not. {EVEN_CURE}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RowShard) and self.cut == other.cut

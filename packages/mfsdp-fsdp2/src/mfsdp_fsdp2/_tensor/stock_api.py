@@ -5,15 +5,25 @@ They would take it for an even `Shard`, and silently pick other rows. Any other 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    empty,
+    rand,
+    randn,
+)
 
 from .. import _compat as compat
-from .sharding import EVEN_CURE, Sharding
+from .sharding import EVEN_CURE, RowShard, Sharding
 from .tensor import ShardedDTensor, sharding_for, sharding_in
 
 
@@ -25,9 +35,11 @@ def _distribute(
     **options: Any,
 ) -> DTensor:
     known = sharding_in(placements or ())
-    # For other rows than the placements' own, PyTorch's even chunks are as good as any.
-    if known is None or isinstance(tensor, DTensor) or not known.has_rows_of(tensor.shape):
+    if known is None or isinstance(tensor, DTensor):
         return original(tensor, device_mesh, placements, **options)
+    if not known.has_rows_of(tensor.shape):  # then PyTorch's even chunks are as good as any
+        even = [Shard(p.dim) if isinstance(p, RowShard) else p for p in placements or ()]
+        return original(tensor, device_mesh, even, **options)
     sharding = sharding_for(device_mesh or known.mesh, placements or (), tensor.shape)
     # A broadcast would overwrite the caller's tensor.
     source = tensor.detach() if options.get("src_data_rank", 0) is None else tensor.detach().clone()
@@ -68,6 +80,14 @@ def _redistribute(
     return moved
 
 
+def _draw(fill: str, original: Callable[..., DTensor], *size: Any, **options: Any) -> DTensor:
+    if sharding_in(options.get("placements") or ()) is None:
+        return original(*size, **options)
+    tensor: DTensor = empty(*size, **options)
+    getattr(tensor.detach(), fill)()
+    return tensor
+
+
 def _claim(tensor: DTensor) -> None:
     """No stock DTensor may keep our placements, since its operations assume even chunks."""
     if sharding_in(tensor.placements) is None:
@@ -85,4 +105,6 @@ def _claim(tensor: DTensor) -> None:
 compat.intercept(distribute_tensor, _distribute)
 compat.intercept(DTensor.from_local, _from_local)
 compat.intercept(DTensor.redistribute, _redistribute)
+compat.intercept(rand, functools.partial(_draw, "uniform_"))
+compat.intercept(randn, functools.partial(_draw, "normal_"))
 compat.on_new_dtensor(_claim)

@@ -145,6 +145,8 @@ class ShardedDTensor(compat.DTensorBase):
         if sharding_in(placements) is not None:
             sharding = sharding_for(mesh, placements, self.shape)
             target = self.to(options.get("forward_dtype") or self.dtype)
+            if not isinstance(self, ShardedDTensor):  # whose gradient needs its own placements
+                return _FromWhole.apply(target.full_tensor(), sharding)  # type: ignore[no-any-return, no-untyped-call]
             moved = ShardedDTensor(
                 torch.empty(sharding.local_shape, dtype=target.dtype, device=self.device), sharding
             )
@@ -310,13 +312,9 @@ def sharding_for(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch
 
 
 def make_dtensor(local: torch.Tensor, sharding: Sharding, stock: bool) -> DTensor:
-    if not stock:
-        return ShardedDTensor(local, sharding)
-    # It would take on a view's storage offset, and then could not be saved or deep-copied.
-    like = local.new_empty(0) if local.storage_offset() else local
-    tensor: DTensor = DTensor(like, sharding.spec(local.dtype), requires_grad=False)
-    compat.set_local_tensor(tensor, local)
-    return tensor
+    if stock:
+        return DTensor(local, sharding.spec(local.dtype), requires_grad=False)
+    return ShardedDTensor(local, sharding)
 
 
 def become(tensor: DTensor, other: DTensor) -> None:
@@ -412,6 +410,16 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
         return ShardedDTensor(gradient.contiguous(), ctx.sharding)
+
+
+class _FromWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
+        return shard_like(whole, sharding)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return whole_of(gradient), None
 
 
 class _ToWhole(torch.autograd.Function):
