@@ -96,6 +96,9 @@ def forward(batches, model):
     future = torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool).triu(1)
     positions = torch.arange(TOKENS).expand(len(batch), -1)
     output = model(batch[:, :-1], positions, future, labels=batch[:, 1:])
+    if model.config.calculate_per_token_loss:
+        count = torch.tensor(batch[:, 1:].numel(), dtype=torch.int)
+        return output, lambda losses: (losses.sum(), count, losses.mean().item())
     return output, lambda losses: (losses.mean(), losses.mean().item())
 
 

@@ -123,6 +123,12 @@ def test_engine_on_even_chunks_writes_the_same_checkpoint(unsharded, tmp_path, m
     assert_same_steps(train(1, None, LAST, job.GATED, load=later), unsharded["gated"], LAST)
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_loss_summed_over_tokens(unsharded, route):
+    run = train(2, route, FIRST, {"calculate_per_token_loss": True})
+    assert_same_steps(run, unsharded["plain"], FIRST)
+
+
 def test_engine_with_recomputation(unsharded):
     settings = {
         "recompute_granularity": "full",

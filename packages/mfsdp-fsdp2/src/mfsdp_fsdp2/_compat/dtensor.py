@@ -138,8 +138,7 @@ class UnevenShard(Shard, _StridedShard):  # type: ignore[misc]
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         self.refuse_even_split()
 
-    _split_tensor = _select_split_tensor = _shard_tensor = _refuse
-    local_shard_size_and_offset = _refuse  # type: ignore[assignment]
+    _split_tensor = _select_split_tensor = _shard_tensor = local_shard_size_and_offset = _refuse
 
     def _local_shard_size_and_offset(  # type: ignore[override]
         self, curr_local_size: int, num_chunks: int, rank: int, *_: Any, **__: Any

@@ -24,7 +24,7 @@ from torch.distributed.tensor import (
 
 from .. import _compat as compat
 from .sharding import EVEN_CURE, RowShard, Sharding
-from .tensor import ShardedDTensor, sharding_for, sharding_in
+from .tensor import ShardedDTensor, shard_like, sharding_for, sharding_in, whole_of
 
 
 def _distribute(
@@ -75,9 +75,22 @@ def _redistribute(
     placements: Sequence[Placement] | None = None,
     **options: Any,
 ) -> DTensor:
-    method = original if sharding_in(placements or ()) is None else ShardedDTensor.redistribute
-    moved: DTensor = method(self, device_mesh, placements, **options)  # type: ignore[arg-type]
+    if sharding_in(placements or ()) is None:
+        return original(self, device_mesh, placements, **options)
+    whole = original(self, device_mesh, [Replicate()] * self.device_mesh.ndim, **options)
+    sharding = sharding_for(self.device_mesh, placements or (), self.shape)
+    moved: DTensor = _FromWhole.apply(whole.to_local(), sharding)  # type: ignore[no-untyped-call]
     return moved
+
+
+class _FromWhole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
+        return shard_like(compat.wait_for_tensor(whole), sharding)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return whole_of(gradient), None
 
 
 def _draw(fill: str, original: Callable[..., DTensor], *size: Any, **options: Any) -> DTensor:

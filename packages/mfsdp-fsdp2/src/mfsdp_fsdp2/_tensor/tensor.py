@@ -145,8 +145,6 @@ class ShardedDTensor(compat.DTensorBase):
         if sharding_in(placements) is not None:
             sharding = sharding_for(mesh, placements, self.shape)
             target = self.to(options.get("forward_dtype") or self.dtype)
-            if not isinstance(self, ShardedDTensor):  # whose gradient needs its own placements
-                return _FromWhole.apply(target.full_tensor(), sharding)  # type: ignore[no-any-return, no-untyped-call]
             moved = ShardedDTensor(
                 torch.empty(sharding.local_shape, dtype=target.dtype, device=self.device), sharding
             )
@@ -410,16 +408,6 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
         return ShardedDTensor(gradient.contiguous(), ctx.sharding)
-
-
-class _FromWhole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
-        return shard_like(whole, sharding)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return whole_of(gradient), None
 
 
 class _ToWhole(torch.autograd.Function):

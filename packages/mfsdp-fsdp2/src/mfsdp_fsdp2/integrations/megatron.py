@@ -22,6 +22,7 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.utils import unwrap_model
 from mfsdp_comm import Backend
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from .._attach import attach
 from .._fully_shard import fully_shard
@@ -49,6 +50,15 @@ class _Wrapper(TorchFullyShardedDataParallel):
         refuse(
             type(self).__name__, {("force_all_reduce", "gradients are sharded"): force_all_reduce}
         )
+
+    def scale_gradients(self, scaling_factor: Any) -> None:
+        """Megatron's own FSDP2 wrapper ignores this call, and so `calculate_per_token_loss`."""
+        if self.config.calculate_per_token_loss:  # it expects sums over ranks, and these are means
+            scaling_factor = scaling_factor * self.process_group.size()
+        for parameter in self.parameters():
+            if (gradient := parameter.grad) is not None:
+                local = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+                local.mul_(scaling_factor)
 
 
 class EngineDataParallel(_Wrapper):
