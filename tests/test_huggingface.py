@@ -11,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import assert_same, on_ranks, sgd
-from mfsdp_fsdp2 import FSDPModule, load_safetensors, unshard_model
+from mfsdp_fsdp2 import FSDPModule, fully_shard, load_safetensors, unshard_model
 from safetensors import safe_open
+from torch.distributed.tensor import DTensor
 
 transformers = pytest.importorskip("transformers")
 
@@ -62,6 +63,13 @@ def load_plain(folder, model_class=transformers.AutoModelForCausalLM):
 def assert_same_logits(actual, expected):
     with torch.no_grad():
         assert_same(actual(tokens(7)).logits, expected(tokens(7)).logits, **TOLERANCE)
+
+
+@on_ranks()
+def test_the_torch_engine_is_stock_even_if_fully_shard_was_switched():
+    with mock.patch("torch.distributed.fsdp.fully_shard", fully_shard):
+        model = huggingface.shard_model(build(), engine="torch")
+    assert all(type(each) is DTensor for each in model.parameters())
 
 
 @both_engines

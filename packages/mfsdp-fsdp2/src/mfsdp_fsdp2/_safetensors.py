@@ -114,8 +114,7 @@ def _gather(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     if (sharding := any_sharding_of(tensor)) is None:
         return tensor.full_tensor()
-    if compat.is_wrapper(local := compat.local_tensor(tensor)):
-        local = torch.empty(local.shape, dtype=local.dtype, device=local.device).copy_(local)
+    local = compat.as_plain(compat.local_tensor(tensor))
     return make_dtensor(local, sharding, stock=False).full_tensor()
 
 
@@ -164,10 +163,7 @@ def _aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
                 "Use torch.distributed.checkpoint for this model."
             )
         local = compat.local_tensor(value) if isinstance(value, DTensor) else value
-        if not any(
-            (each.shape, each.dtype) == (local.shape, local.dtype)
-            for each in compat.inner_tensors(local)
-        ):
+        if not compat.holds_one_array(local):
             raise ValueError(
                 f"{name!r} is a {type(local).__name__}, whose values are not one array as in "
                 "safetensors. Save and load each rank's state_dict() with torch.save instead."

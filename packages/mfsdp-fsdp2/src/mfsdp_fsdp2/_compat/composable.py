@@ -20,11 +20,13 @@ __all__ = [
     "nest_stock",
     "register_state",
     "runs_on_ddp",
+    "stock_fully_shard",
     "stock_roots_in",
     "unregister_state",
 ]
 
 _NAME = "fully_shard"
+stock_fully_shard: Any = fsdp.fully_shard  # as it was before `enable` or `run` replaced it
 fully_shard_state: Callable[[nn.Module], Any] = vars(fsdp.fully_shard)["state"]
 _KEY = inspect.getclosurevars(fully_shard_state).nonlocals["func"]
 

@@ -53,6 +53,19 @@ def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [inner for each in held for inner in inner_tensors(each)]
 
 
+def holds_one_array(tensor: torch.Tensor) -> bool:
+    """Whether it is plain or only wraps its values, rather than packing them as NF4 does."""
+    return any((t.shape, t.dtype) == (tensor.shape, tensor.dtype) for t in inner_tensors(tensor))
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_wrapper(tensor):
+        return tensor
+    plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    plain.copy_(tensor)
+    return plain
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from mfsdp_comm import DBuffer
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Placement
 
 from .. import _compat as compat
 from .._tensor import (
@@ -154,11 +154,11 @@ class ManagedParameter:
 
     def gather_piece(self, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """A new copy of the main weight's piece, or that of a tensor like it. Collective."""
-        if self.extension is not None and tensor is None:
-            return self._gather_subclass()
         source = shard_like(self.sharded if tensor is None else tensor, self.sharding)
         local = compat.local_tensor(source)
         local = local if local.is_meta else local.to(self.sharding.mesh.device_type)  # if offloaded
+        if self.extension is not None and has_hooks(local):
+            return self.extension.gather(local)
         return self._piece_sharding.gather(local)
 
     def unsharded(self, piece: torch.Tensor) -> torch.Tensor:
@@ -218,21 +218,6 @@ class ManagedParameter:
                 f"replaced by a {type(local).__name__}, which is gathered in another way. Convert "
                 "it before fully_shard, and load into it without assign=True."
             )
-
-    def _gather_subclass(self) -> torch.Tensor:
-        """Only the subclass knows its parts, so this goes through its own collectives."""
-        placements = list(self.sharded.placements)
-        placements[self._piece_sharding.cut_mesh_dims[0]] = Replicate()
-        source: Any = self.sharded.detach()
-        if self.local.device.type not in ("meta", self.sharding.mesh.device_type):  # offloaded
-            source = self.wrap(self.local.to(self.sharding.mesh.device_type))
-        whole = compat.wait_for_tensor(source.redistribute(placements=placements).to_local())
-        if type(whole) is type(self.local):
-            return whole
-        # A subclass that only wraps its values may leave the wrapper behind.
-        piece = compat.local_tensor(source).new_zeros(self.piece_shape)
-        piece.copy_(whole)
-        return piece
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

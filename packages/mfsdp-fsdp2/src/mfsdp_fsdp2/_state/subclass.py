@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from .. import _compat as compat
 from .._integers import ceil_div
-from .._tensor import Sharding
+from .._tensor import Sharding, as_bytes
 
 _PRE, _POST = "fsdp_pre_all_gather", "fsdp_post_all_gather"
 
@@ -108,6 +109,26 @@ class Extension:
         unsharded: torch.Tensor,
     ) -> None:
         getattr(local, _POST)(tuple(outputs), self._metadata, dtype, out=unsharded)
+
+    def gather(self, local: torch.Tensor) -> torch.Tensor:
+        """The whole piece with its stored values, in new memory. Collective.
+
+        Not by the subclass's own collectives: on gloo, torchao's NF4 corrupts the heap in those.
+        """
+        if compat.holds_one_array(local):  # whose hooks may round it, as float8's do
+            piece = local.new_zeros(self._piece.shape)
+            piece.copy_(self._piece.gather(compat.as_plain(local)))
+            return piece
+        self._wants_context = _argument_count(local) == 5
+        sent = self._pre_all_gather(local, MixedPrecisionPolicy())
+        outputs = []
+        for each in sent:
+            payload, ranks = self._describe(each), self._mesh.size()
+            own = as_bytes(_tensor_of(each).contiguous()).view(payload.rows, -1)
+            joined = torch.Size([payload.rows, own.size(1) * ranks])
+            whole = Sharding(self._mesh, joined).evenly_cut(0, 1).gather(own)
+            outputs.append(whole.view(-1).view(payload.dtype).view(payload.gathered_shape))
+        return self.first_result(local, outputs, local.dtype)[0]
 
     def _pre_all_gather(self, local: torch.Tensor, policy: MixedPrecisionPolicy) -> Sequence[Any]:
         piece = self._piece

@@ -265,4 +265,4 @@ def _shard_with_torch(model: nn.Module, mesh: DeviceMesh, options: dict[str, Any
                 shared = nn.Parameter(_from_first_rank(parameter, mesh), parameter.requires_grad)
                 vars(shared).update(vars(parameter))
                 torch.utils.swap_tensors(parameter, shared)  # which keeps tied weights tied
-        fsdp.fully_shard(unit, mesh=mesh, **options)
+        compat.stock_fully_shard(unit, mesh=mesh, **options)
