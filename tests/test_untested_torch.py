@@ -51,7 +51,8 @@ def test_no_package_caps_torch():
         for path in ROOT.glob("packages/*/pyproject.toml")
         for requirement in re.findall(r'"(torch[<>=~!][^"]*)"', path.read_text())
     ]
-    assert len(found) >= len(PACKAGES) and set(found) == {"torch>=2.11"}
+    # The second is in the extra for TorchTitan, which needs it.
+    assert len(found) >= len(PACKAGES) and set(found) == {"torch>=2.11", "torch>=2.15"}
 
 
 def test_the_newest_tested_release_is_the_one_that_ci_runs():

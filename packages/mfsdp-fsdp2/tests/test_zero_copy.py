@@ -261,7 +261,7 @@ def footprint():
 def assert_flat(before):
     resident, descriptors, mappings = footprint()
     assert resident - before[0] < 4 * 2**20
-    assert (descriptors, mappings) == before[1:]
+    assert (descriptors, mappings) == before[1:], (descriptors, mappings, before)
 
 
 @on_ranks()
@@ -291,8 +291,10 @@ def test_50_dropped_models_are_freed_without_the_cycle_collector(last_call):
             loss.backward()
         return weakref.ref(model.blocks[0].up.weight._local_tensor.untyped_storage())
 
-    use_and_drop()
-    gc.collect()
+    for _ in range(3):  # what earlier tests left is unmapped only when a later model allocates
+        use_and_drop()
+        gc.collect()
+    dist.barrier()
     gc.disable()
     try:
         before = footprint()

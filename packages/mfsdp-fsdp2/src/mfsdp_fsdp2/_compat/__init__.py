@@ -61,9 +61,12 @@ require_names(
     torch.distributed.distributed_c10d._pg_names
     torch.distributed.distributed_c10d._world.pg_group_ranks
     torch.distributed.fsdp._fully_shard._fsdp_common.TrainingState
-    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState
+    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState()._auto_reshard_after_forward
+    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState()._is_root
+    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState()._state_ctx
+    torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState._root_post_backward_final_callback
     torch.distributed.tensor.DTensor._local_tensor
-    torch.distributed.tensor.DTensor._op_dispatcher
+    torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers
     torch.distributed.tensor.DTensor._spec
     torch.distributed.tensor._dtensor_spec.DTensorSpec
     torch.distributed.tensor._dtensor_spec.TensorMeta
