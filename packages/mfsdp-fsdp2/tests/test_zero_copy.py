@@ -291,7 +291,7 @@ def test_50_dropped_models_are_freed_without_the_cycle_collector(last_call):
             loss.backward()
         return weakref.ref(model.blocks[0].up.weight._local_tensor.untyped_storage())
 
-    for _ in range(3):  # what earlier tests left is unmapped only when a later model allocates
+    for _ in range(3):  # until what earlier tests left in these ranks has gone
         use_and_drop()
         gc.collect()
     dist.barrier()

@@ -28,6 +28,8 @@ class SubclassDispatch(_python_dispatch.TorchDispatchMode):
             if cls in _own_dispatch:
                 with SubclassDispatch():
                     return cls.__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten.detach_.default:  # autograd has done it, and DTensor would raise
+            return args[0]
         return func(*args, **(kwargs or {}))
 
 
