@@ -262,9 +262,9 @@ def test_each_rank_reads_only_its_rows(tmp_path):
             read.append(self.opened[box].numel())
             return self.opened[box]
 
-    model, original = shard_blocks(Net().to("meta")), _safetensors._read_into
+    model, original = shard_blocks(Net().to("meta")), _safetensors.load._read_into
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_safetensors, "_read_into", lambda t, f, n: original(t, Counting(f), n))
+        patch.setattr(_safetensors.load, "_read_into", lambda t, f, n: original(t, Counting(f), n))
         load_safetensors(model, tmp_path / "m.safetensors")
     assert sum(read) == sum(each.to_local().numel() for each in model.parameters())
 

@@ -130,7 +130,7 @@ def test_an_export_on_a_group_that_is_out_of_step_raises_at_once(tmp_path):
 def export_twice(folder):
     model = shard_blocks(seeded())
     with (
-        mock.patch.object(_safetensors, "save_file", interrupt),
+        mock.patch.object(_safetensors.save, "save_file", interrupt),
         pytest.raises((KeyboardInterrupt, CommunicationError)) as caught,
     ):
         save_safetensors(model, folder)
