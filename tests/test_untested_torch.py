@@ -80,7 +80,7 @@ def test_missing_modules_and_instance_attributes(name, pretend):
         ("mfsdp-comm", "torch._C._distributed_c10d.TCPStore"),
         ("mfsdp-comm", "torch.distributed.distributed_c10d._get_process_group_store"),
         ("mfsdp-fsdp2", "torch._compile._disable_dynamo"),
-        ("mfsdp-fsdp2", "torch._C._is_alias_of"),
+        ("mfsdp-fsdp2", "torch._C._storage_address"),
         ("mfsdp-reshard", "torch.distributed.tensor.placement_types._StridedShard"),
     ],
 )

@@ -25,7 +25,6 @@ from mfsdp_comm import CommunicationError, shared_backend
 from mfsdp_comm.testing import LateBackend
 from mfsdp_fsdp2 import fully_shard, summary
 from mfsdp_fsdp2._device.streams import InFlight
-from mfsdp_fsdp2._state.unsharded_parameters import RELEASED_VERSION
 from torch import nn
 
 
@@ -138,7 +137,7 @@ def bypassing_loss(model, x, rank):
 @on_ranks()
 def test_a_loss_that_bypasses_a_released_units_output_raises():
     twins = Twins(lambda: Net(block=Stashing))
-    with pytest.raises(RuntimeError, match=str(RELEASED_VERSION)):
+    with pytest.raises(RuntimeError, match="but not the unit's output"):
         bypassing_loss(twins.model, batch(), 0).backward()
     twins.train(1)
 

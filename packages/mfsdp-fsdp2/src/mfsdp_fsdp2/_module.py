@@ -262,6 +262,7 @@ class ShardedModule(_Base):
                 vars(parameter.sharded).update(attributes)
                 compat.set_hook_tables(parameter.sharded, hooks)
                 parameter.note_conversion()
+                parameter.follow_memory_format(parameter.sharded)
             for group in unit.groups:
                 group.main.pack()
         return result

@@ -20,23 +20,27 @@ require_names(
     torch._C.DisableTorchFunction
     torch._C.TensorBase._make_wrapper_subclass
     torch._C.TensorBase._use_count
+    torch._C._DisableFuncTorch
     torch._C._FunctionBase._sequence_nr
     torch._C._TorchDispatchModeKey.FAKE
+    torch._C._are_functorch_transforms_active
     torch._C._autograd._get_sequence_nr
     torch._C._autograd._profiler_enabled
     torch._C._autograd._unsafe_set_version_counter
     torch._C._construct_storage_from_data_pointer
     torch._C._current_graph_task_id
     torch._C._dispatch_has_kernel_for_dispatch_key
+    torch._C._functorch.is_functorch_wrapped_tensor
     torch._C._get_accelerator
     torch._C._get_dispatch_mode
     torch._C._has_storage
-    torch._C._is_alias_of
     torch._C._is_fwd_grad_enabled
     torch._C._is_torch_function_all_disabled
     torch._C._len_torch_dispatch_stack
     torch._C._set_grad_enabled
+    torch._C._set_throw_on_mutable_data_ptr
     torch._C._storage_Use_Count
+    torch._C._storage_address
     torch._C._swap_tensor_impl
     torch._assert_async
     torch._compile._disable_dynamo
@@ -44,9 +48,11 @@ require_names(
     torch._foreach_copy_
     torch._foreach_norm
     torch._foreach_zero_
+    torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
     torch._guards.CompileContext.try_get
     torch._ops.OpOverload
     torch.autograd.Variable._execution_engine.queue_callback
+    torch.autograd.forward_ad._current_level
     torch.autograd.graph._engine_run_backward
     torch.distributed._composable.contract.REGISTRY_KEY
     torch.distributed._composable.contract.STATE_KEY
@@ -98,6 +104,7 @@ from .distributed import *
 from .dtensor import *
 from .dynamo import *
 from .fsdp2_state import *
+from .functions import *
 from .interception import *
 from .modules import *
 from .no_grad import *
@@ -106,6 +113,8 @@ from .optimizers import *
 from .pipelining import *
 from .stock_fsdp2 import *
 from .storage import *
+from .storage_access import *
 from .subclass_dispatch import *
 from .subgroups import *
 from .tensors import *
+from .transforms import *

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,24 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from .dtensor import local_tensor
 from .dynamo import is_tracing, never_compiled
+from .functions import intercept
 from .storage import count_local_access
 from .tensors import inner_tensors, raw_data
-
-
-def intercept(function: Any, handler: Callable[..., Any]) -> None:
-    """Turn each call of `function` into `handler(original, ...)`.
-
-    The function object stays, so this also reaches modules that have imported it by name.
-    """
-    original = types.FunctionType(function.__code__, function.__globals__)
-    original.__defaults__, original.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    function.__code__, function.__defaults__ = _call_handler.__code__, None
-    function.__kwdefaults__ = {"_handler": handler, "_original": original}
-    function.__wrapped__ = original  # for `inspect.signature`
-
-
-def _call_handler(*args: Any, _handler: Any, _original: Any, **kwargs: Any) -> Any:
-    return _handler(_original, *args, **kwargs)
 
 
 def on_new_dtensor(hook: Callable[[DTensor], None]) -> None:

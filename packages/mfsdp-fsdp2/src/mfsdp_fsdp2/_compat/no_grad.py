@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
 from .subclass_dispatch import BYPASSES_SUBCLASSES, SubclassDispatch
@@ -16,7 +17,8 @@ class NoGradGuard:
     """Hides the engine's own tensor operations from whatever the caller has switched on.
 
     That is autograd, inference mode (buffers made under it could not train later), default
-    devices, and selective checkpointing, which expects a recomputation to repeat each operation.
+    devices, `torch.func`'s transforms, and selective checkpointing, which expects a recomputation
+    to repeat each operation.
     """
 
     __slots__ = ("_functions", "_grad_enabled", "_inference", "_modes")
@@ -38,6 +40,8 @@ class NoGradGuard:
             self._inference.__enter__()
         if _C._len_torch_dispatch_stack() and _selective_checkpoint_active():
             self._enter_mode(_python_dispatch._disable_current_modes())
+        if _C._are_functorch_transforms_active():
+            self._enter_mode(pyfunctorch.temporarily_clear_interpreter_stack())
         if BYPASSES_SUBCLASSES:  # with torch functions off, nothing else enters this mode
             self._enter_mode(SubclassDispatch())
         _C._set_grad_enabled(False)

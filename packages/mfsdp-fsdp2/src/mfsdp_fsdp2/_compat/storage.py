@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
+from .storage_access import allow_access, forbid_access
+
 _C: Any = torch._C
 _ACCESSES = "_mfsdp_local_accesses"
+_MEMORY = "_mfsdp_memory"
 
 
 def borrowing_storage(device: torch.device) -> torch.UntypedStorage:
@@ -19,13 +22,19 @@ def borrowing_storage(device: torch.device) -> torch.UntypedStorage:
 
     It is not the allocator's, which would take the borrowed address for one of its own blocks.
     """
+    if device.type == "cpu":  # from a device, an array is a copy anyway
+        copy_borrowed_arrays()
     storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(0, device, 0)
     return storage
 
 
 def repoint_storage(storage: torch.UntypedStorage, memory: torch.Tensor | None) -> None:
-    """Make `storage`, and so all its views, read `memory`; with None, nothing."""
-    address, nbytes = (0, 0) if memory is None else (memory.data_ptr(), memory.nbytes)
+    """Make `storage`, and so all its views, read `memory`; with None, raise."""
+    allow_access(storage)
+    # It keeps its size, or taking a view would fail first, with a message that names no cause.
+    address, nbytes = (
+        (0, storage.nbytes()) if memory is None else (memory.data_ptr(), memory.nbytes)
+    )
     borrowed: Any = storage
     if _CAN_SWAP_POINTERS:
         borrowed._swap_data_ptr_(
@@ -35,8 +44,10 @@ def repoint_storage(storage: torch.UntypedStorage, memory: torch.Tensor | None) 
         fields = _StorageFields.from_address(borrowed._cdata)
         address_field, size_field = _storage_fields()
         fields[address_field], fields[size_field] = address, nbytes
+    if memory is None:
+        forbid_access(storage)
     # The pointer owns nothing, and a view may outlive the model.
-    borrowed._mfsdp_memory = memory
+    setattr(storage, _MEMORY, memory)
 
 
 # Older versions have no call for it, so there we write the two words that it would change.
@@ -58,6 +69,21 @@ def _storage_fields() -> tuple[int, int]:
     return fields.index(address), fields.index(nbytes)
 
 
+@functools.cache
+def copy_borrowed_arrays() -> None:
+    """Have `numpy()` copy from borrowing storage, since an array would keep its old address."""
+
+    def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
+        array = _C.TensorBase.numpy(self, force=force)
+        if self.is_cpu and _C._has_storage(self) and hasattr(self.untyped_storage(), _MEMORY):
+            array = array.copy(order="K")
+            array.flags.writeable = False  # a write would be lost
+        return array
+
+    numpy.__doc__ = torch.Tensor.numpy.__doc__
+    torch.Tensor.numpy = numpy  # type: ignore[method-assign]
+
+
 def storage_users(tensor: torch.Tensor) -> int:
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
@@ -66,7 +92,10 @@ tensor_users: Callable[[torch.Tensor], int] = _C.TensorBase._use_count
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(_C._is_alias_of(first, second))
+    # torch's own test reads the addresses, which a released storage refuses.
+    return bool(
+        _C._has_storage(first) and _C._storage_address(first) == _C._storage_address(second)
+    )
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

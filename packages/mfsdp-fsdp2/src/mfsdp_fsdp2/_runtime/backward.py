@@ -228,6 +228,7 @@ class _GraphTask:
                 arguments = (call, self._creates_graph)
                 traced("after backward of", call.unit.name, current.end_call, *arguments)
 
+    @compat.never_compiled
     def _end(self) -> None:
         if self._passes:
             root, first = next(iter(self._passes.items()))
@@ -246,6 +247,7 @@ class _GraphTask:
 _tasks: weakref.WeakValueDictionary[int, _GraphTask] = weakref.WeakValueDictionary()
 
 
+@compat.never_compiled  # as it would be if a compiled function called backward()
 def reach(tape: Tape, position: int, _: Any) -> None:
     """The hook on a call's outputs."""
     runtime, root = locate(tape.events[position].unit)
@@ -259,7 +261,12 @@ def gradient_arrived(reference: weakref.ref[Unit], _: torch.Tensor) -> None:
     if unit is None or (unit.gradient_task == task and not unit.mesh.has_streams):
         return
     if unit.note_gradient(task):
-        _this_task().join(unit)
+        _join(unit)
+
+
+@compat.never_compiled
+def _join(unit: Unit) -> None:
+    _this_task().join(unit)
 
 
 def finalize(top: Unit) -> Reductions:

@@ -16,6 +16,7 @@ from .._device.ordering import is_capturing
 from .._state.unit import Pin, Unit, UnitState
 from . import backward, split_backward
 from .capture import refuse_part_of_pass
+from .containers import Copy, still_shared
 from .root import Root
 from .runtime import Runtime, locate
 from .schedule import Call, Prediction, Tape
@@ -26,6 +27,8 @@ class _Running(NamedTuple):
     unit: Unit
     call: Call | None  # None without gradients
     lingers: bool  # it ends with the call around it, not with a module of its own
+    first_copy: int  # the index in the pass's copies at which its own begin
+    arguments: list[Any]  # as the module gets them
 
 
 class ForwardPass:
@@ -43,6 +46,7 @@ class ForwardPass:
         self._running: list[_Running] = []  # outermost first
         self._prefetched: list[Unit] = []
         self._expected: list[Unit] = []  # to run next
+        self._copies: list[Copy] = []  # that modules may still write to, oldest first
 
     def is_running(self) -> bool:
         return self._caller is not None and frames.is_running(self._caller, self._thread)
@@ -84,6 +88,17 @@ class ForwardPass:
             self._push(unit, grad_enabled, lingers=True)
         self._push(unit, grad_enabled, lingers=False)
 
+    def convert_arguments(self, unit: Unit, arguments: Any) -> Any:
+        """Move and cast the arguments of the call that has just been entered."""
+        if unit.moves_inputs:
+            arguments = move_tensors(arguments, unit.mesh.device, self._copies)
+        precision = unit.settings.precision
+        if precision.cast_forward_inputs and precision.param_dtype is not None:
+            cast = functools.partial(_cast, precision.param_dtype)
+            arguments = map_tensors(arguments, cast, self._copies)
+        self._running[-1].arguments.extend(arguments)
+        return arguments
+
     def ending_with(self, unit: Unit) -> list[Unit]:
         """The units whose calls end when `unit`'s does, innermost first."""
         inner = itertools.takewhile(lambda each: each.unit is not unit, reversed(self._running))
@@ -91,10 +106,15 @@ class ForwardPass:
 
     def finish_output(self, unit: Unit, output: Any) -> tuple[Any, bool]:
         """Hook backward onto `unit`'s output. Returns it, and whether it is part of a graph."""
-        _, call, lingers = [each for each in self._running if each.unit is unit][-1]
-        if (dtype := unit.settings.precision.output_dtype) is not None and not lingers:
-            output = map_tensors(output, functools.partial(_cast, dtype))
-        output = map_tensors(output, functools.partial(_finish_tensor, unit, call is not None))
+        _, call, lingers, first, given = [each for each in self._running if each.unit is unit][-1]
+        for each in reversed(self._copies):
+            each.write_back()
+        dtype = None if lingers else unit.settings.precision.output_dtype
+        finish = functools.partial(_finish_tensor, unit, call is not None, dtype)
+        returned: list[Copy] = []
+        output = map_tensors(output, finish, returned)
+        if returned or len(self._copies) > first:
+            self._copies[first:] = still_shared(self._copies[first:], returned, given, output)
         return output, call is not None and _hook_outputs(output, self._tape, call)
 
     def leave(self, unit: Unit, has_graph: bool) -> None:
@@ -142,12 +162,13 @@ class ForwardPass:
             following.start_gather(unit, if_room=not chosen)
 
     def _push(self, unit: Unit, grad_enabled: bool, lingers: bool) -> None:
-        running = _Running(unit, self._tape.record_entry(unit) if grad_enabled else None, lingers)
+        call = self._tape.record_entry(unit) if grad_enabled else None
+        running = _Running(unit, call, lingers, len(self._copies), [])
         self._running.append(running)
         unit.begin_call(id(running))
 
     def _pop(self) -> Call | None:
-        unit, call, _ = running = self._running[-1]
+        unit, call, *_ = running = self._running[-1]
         unit.end_call(id(running))
         self._running.pop()
         return call
@@ -166,7 +187,7 @@ class ForwardPass:
             runtime.end(self)
         # Its thread may hold a pass that is over until the next forward, but not the model with it.
         self._caller, self.roots, self._running, self._prefetched = None, {}, [], []
-        self._tape, self._prediction, self._expected = Tape(), Prediction([]), []
+        self._tape, self._prediction, self._expected, self._copies = Tape(), Prediction([]), [], []
 
 
 class _Thread(threading.local):
@@ -183,12 +204,8 @@ def enter(unit: Unit, args: Any, kwargs: Any) -> tuple[Any, Any]:
     if unit.state is UnitState.SUSPENDED:
         return args, kwargs
     runtime, root = locate(unit)
-    runtime.run(root, _enter, unit, runtime, root, torch.is_grad_enabled())
-    if unit.moves_inputs:
-        args, kwargs = move_tensors((args, kwargs), unit.mesh.device)
-    precision = unit.settings.precision
-    if precision.cast_forward_inputs and precision.param_dtype is not None:
-        args, kwargs = map_tensors((args, kwargs), functools.partial(_cast, precision.param_dtype))
+    current = runtime.run(root, _enter, unit, runtime, root, torch.is_grad_enabled())
+    args, kwargs = current.convert_arguments(unit, (args, kwargs))
     return args, kwargs
 
 
@@ -204,7 +221,7 @@ def leave(unit: Unit, output: Any) -> Any:
     return output
 
 
-def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None:
+def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> ForwardPass:
     passes = _this_thread.passes
     # The runtime has just checked its own passes.
     while passes and passes[-1] not in runtime.passes and not passes[-1].is_running():
@@ -220,6 +237,7 @@ def _enter(unit: Unit, runtime: Runtime, root: Root, grad_enabled: bool) -> None
         raise
     if not current.is_recomputation and unit.mesh.has_streams:
         unit.set_moves_inputs(is_outermost or unit.parent is None)
+    return current
 
 
 def _is_kept_list(unit: Unit) -> bool:
@@ -245,9 +263,14 @@ def _cast(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _finish_tensor(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tensor:
+def _finish_tensor(
+    unit: Unit, trains: bool, dtype: torch.dtype | None, tensor: torch.Tensor
+) -> torch.Tensor:
+    tensor = tensor if dtype is None else _cast(dtype, tensor)
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor
+    if compat.is_transforming():  # which hides its memory and its nodes
+        return tensor.clone()
     if unit.is_viewed_by(tensor):  # a weight, or a view of one
         return tensor.clone()
     # Backward must meet our hook before any other node of this call, such as an auxiliary loss
@@ -265,7 +288,10 @@ def _finish_tensor(unit: Unit, trains: bool, tensor: torch.Tensor) -> torch.Tens
 def _hook_outputs(output: Any, tape: Tape, call: Call) -> bool:
     """Returns whether any output is part of a graph."""
     nodes: list[Any] = []
-    for tensor in all_tensors(output):
+    tensors = all_tensors(output)
+    if compat.is_transforming():
+        tensors = itertools.chain.from_iterable(map(compat.layers_of, tensors))
+    for tensor in tensors:
         # An in-place edit of a view takes the view's node out of the graph, but not its base's.
         base = compat.view_base(tensor)
         nodes += [tensor.grad_fn] if base is None else [tensor.grad_fn, base.grad_fn]

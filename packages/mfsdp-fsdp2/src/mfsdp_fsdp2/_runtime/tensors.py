@@ -11,34 +11,45 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .containers import Copy, items_of, set_item
+
 _LEAVES = (str, bytes, int, float, type, type(None), nn.Module)
 _Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
-def move_tensors(value: Any, device: torch.device) -> Any:
+def move_tensors(value: Any, device: torch.device, copies: list[Copy]) -> Any:
     """As in FSDP2, a dataclass keeps its tensors where they are, such as offsets on the CPU."""
-    return map_tensors(value, lambda tensor: tensor.to(device), in_dataclasses=False)
+    return map_tensors(value, lambda tensor: tensor.to(device), copies, in_dataclasses=False)
 
 
-def map_tensors(value: Any, convert: _Convert, in_dataclasses: bool = True) -> Any:
-    """`value` with its tensors converted. Containers in which nothing changed are not copied."""
+def map_tensors(
+    value: Any, convert: _Convert, copies: list[Copy], in_dataclasses: bool = True
+) -> Any:
+    """`value` with its tensors converted. A container is copied only if something in it changed.
+
+    The copies of mutable containers are added to `copies`.
+    """
     if isinstance(value, torch.Tensor):
         return convert(value)
     if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
         data, sizes, *indices = value
-        indices = map_tensors(indices, convert)
-        return type(value)(convert(data), sizes, *indices)
+        return type(value)(convert(data), sizes, *map_tensors(tuple(indices), convert, copies))
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(item, convert, in_dataclasses) for item in value]
+        items = [map_tensors(item, convert, copies, in_dataclasses) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        return _replace(value, dict(value), convert, type(value).__setitem__, in_dataclasses)
-    if in_dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-        return _replace(value, fields, convert, object.__setattr__, in_dataclasses)
-    return value
+        result = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    elif isinstance(value, dict) or (in_dataclasses and dataclasses.is_dataclass(type(value))):
+        result = value
+        for key, old in items_of(value).items():
+            if (new := map_tensors(old, convert, copies, in_dataclasses)) is not old:
+                result = copy.copy(value) if result is value else result
+                set_item(result, key, new)
+    else:
+        return value
+    if result is not value and not isinstance(value, tuple):
+        copies.append(Copy(value, result))
+    return result
 
 
 def all_tensors(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
@@ -59,18 +70,3 @@ def all_tensors(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tens
         items = [*getattr(value, "__dict__", {}).values(), *slots]
     for item in items:
         yield from all_tensors(item, seen)
-
-
-def _replace(
-    container: Any,
-    items: dict[Any, Any],
-    convert: _Convert,
-    assign: Callable[[Any, Any, Any], None],
-    in_dataclasses: bool,
-) -> Any:
-    result = container
-    for key, old in items.items():
-        if (new := map_tensors(old, convert, in_dataclasses)) is not old:
-            result = copy.copy(container) if result is container else result
-            assign(result, key, new)
-    return result

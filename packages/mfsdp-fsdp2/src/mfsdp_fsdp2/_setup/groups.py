@@ -38,6 +38,7 @@ def shard_parameters(
                 _take_subclass(parameter, info, settings, info.name in real)
             elif info.name in real:
                 _take_values(parameter, info, settings)
+            parameter.follow_memory_format(info.tensor)
             parameter.set_sharded(as_parameter(parameter.sharded, like=info.tensor))
         group.main.pack()
         groups.append(group)

@@ -12,6 +12,7 @@ from torch import nn
 from .. import _compat as compat
 from .._state.parameter import BORROWED, REPLACED, Location, ManagedParameter, is_sharded
 from .._state.unit import Unit
+from .._tensor import memory_format_of
 from .checks import check_gradient_dtype, tied_across_units
 from .walk import Buffer, walk
 
@@ -57,11 +58,14 @@ class ModelIndex:
                 text = (
                     f"{tuple(tensor.shape)}, {tensor.dtype}, requires_grad={tensor.requires_grad}"
                 )
+                text += ", channels-last" if each.is_channels_last else ""
                 lines.append((f"parameter {each.name!r}", text))
         return lines
 
     def _match_parameters(self) -> None:
         adopt_replacements(self.units)
+        for each in (each for unit in self.units for each in unit.parameters()):
+            each.follow_memory_format(each.sharded)
         owners = {
             id(each.sharded): (each, unit) for unit in self.units for each in unit.parameters()
         }
@@ -104,6 +108,7 @@ class ChangeDetector:
     def __init__(self, index: ModelIndex) -> None:
         self._modules = list(map(weakref.ref, index.modules))
         self._parameters = [each for unit in index.units for each in unit.parameters()]
+        self._convolutions = [each for each in self._parameters if each.sharded.ndim > 3]
         self._structure = self._present_structure()
 
     def has_changed(self) -> bool:
@@ -113,7 +118,9 @@ class ChangeDetector:
         modules = [module for reference in self._modules if (module := reference()) is not None]
         members = compat.parameters_and_children(modules)
         sharded = [each.sharded for each in self._parameters]
-        return list(map(id, members)), [t.dtype for t in sharded], [t.is_cpu for t in sharded]
+        formats = [memory_format_of(each.sharded) for each in self._convolutions]
+        kinds = [t.dtype for t in sharded], [t.is_cpu for t in sharded]
+        return list(map(id, members)), *kinds, formats
 
 
 def adopt_replacements(units: list[Unit], more_may_follow: bool = False) -> None:

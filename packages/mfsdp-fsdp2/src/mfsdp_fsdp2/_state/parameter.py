@@ -16,8 +16,10 @@ from .._tensor import (
     ShardedDTensor,
     Sharding,
     any_sharding_of,
+    average_stock_gradients,
     become,
     make_dtensor,
+    memory_format_of,
     shard_like,
     user_attributes,
 )
@@ -75,11 +77,16 @@ class ManagedParameter:
         self.extension = extension  # if it is a tensor subclass with all-gather hooks
         self.local_shape = self.sharding.local_shape
         self.was_meta = sharded.is_meta  # until a forward has checked its values
+        self.memory_format = torch.contiguous_format  # of the gathered weight
 
     @property
     def local(self) -> torch.Tensor:
         """This rank's rows of the main weight."""
         return compat.local_tensor(self.sharded)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.memory_format is not torch.contiguous_format
 
     def bind(self, tensor: torch.Tensor) -> None:
         """Make `tensor` the modules' parameter."""
@@ -101,6 +108,10 @@ class ManagedParameter:
         self.was_meta |= self.sharded.is_meta
         self._mark()
 
+    def follow_memory_format(self, tensor: torch.Tensor) -> None:
+        if self.extension is None:  # whose hooks decide
+            self.memory_format = memory_format_of(tensor) or self.memory_format
+
     def mark_initialized(self) -> None:
         self.was_meta = False
 
@@ -109,6 +120,7 @@ class ManagedParameter:
         old.sharded.grad = None
         become(old.sharded, self.sharded)
         self.sharded, self.name, self.was_meta = old.sharded, old.name, False
+        self.memory_format = old.memory_format
         self._mark()
 
     def adopt(self, replacement: torch.Tensor) -> None:
@@ -120,6 +132,7 @@ class ManagedParameter:
                 "fully_shard, or call unshard_model, resize it and shard again."
             )
         previous = self.sharded
+        self.follow_memory_format(replacement)
         is_alike = type(replacement) is type(previous)
         if isinstance(replacement, DTensor) and is_alike and self._is_cut_alike(replacement):
             self._check_subclass(compat.local_tensor(replacement))
@@ -159,7 +172,8 @@ class ManagedParameter:
         local = local if local.is_meta else local.to(self.sharding.mesh.device_type)  # if offloaded
         if self.extension is not None and has_hooks(local):
             return self.extension.gather(local)
-        return self._piece_sharding.gather(local)
+        piece = self._piece_sharding.gather(local)
+        return piece.to(memory_format=self.memory_format) if self.is_channels_last else piece
 
     def unsharded(self, piece: torch.Tensor) -> torch.Tensor:
         """The piece as the module knew it before sharding: plain, or a stock DTensor."""
@@ -202,6 +216,7 @@ class ManagedParameter:
         if self.is_stock:
             vars(self.sharded)[_STOCK] = True
             compat.count_stock_accesses(_STOCK)
+            average_stock_gradients(_STOCK)
 
     def _is_cut_alike(self, tensor: torch.Tensor) -> bool:
         return any_sharding_of(tensor) == self.sharding

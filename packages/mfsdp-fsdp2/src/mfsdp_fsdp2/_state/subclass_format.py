@@ -148,6 +148,7 @@ class _SubclassParameters(UnshardedParameters):
     def attach(self, memory: torch.Tensor) -> None:
         self._point_at(memory)
         for storage, nbytes in self._made:
+            compat.allow_access(storage)
             if storage.nbytes() != nbytes:
                 storage.resize_(nbytes)
         super().attach(memory)
@@ -163,7 +164,9 @@ class _SubclassParameters(UnshardedParameters):
         super().release()
         self._point_at(None)
         for storage, _ in self._made:
+            compat.allow_access(storage)  # if this release was interrupted before
             storage.resize_(0)
+            compat.forbid_access(storage)
 
     def is_viewed_by(self, tensor: torch.Tensor) -> bool:
         return any(compat.shares_storage(tensor, piece) for piece in self.pieces)

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from .. import _compat as compat
 from .._device.mesh import DataParallel
 from .._device.ordering import current_stream, wait_stream
+from .._tensor import DIVIDE_FACTOR
 from .gradient import Gradient
 from .group import Group
 from .parameter import Location, ManagedParameter, is_sharded
@@ -172,7 +173,8 @@ class Unit:
             for parameter in group.parameters:
                 if not parameter.is_stock:  # which would pickle its attributes
                     vars(parameter.sharded)[_OWNER] = owner
-                vars(parameter.local.untyped_storage())[_OWNER] = owner
+                marks = {_OWNER: owner, DIVIDE_FACTOR: functools.partial(_factor_of, reference)}
+                vars(parameter.local.untyped_storage()).update(marks)
         self.weights = [group.unsharded for group in self.groups if group.unsharded]
 
     def move_to(self, mesh: DataParallel, groups: list[Group]) -> None:
@@ -363,6 +365,11 @@ def _owner_of_memory(tensor: torch.Tensor) -> Any:
     is_plain = type(local) in (torch.Tensor, nn.Parameter) or is_sharded(tensor)
     is_plain = is_plain and local.layout is torch.strided
     return getattr(local.untyped_storage(), _OWNER, None) if is_plain else None
+
+
+def _factor_of(reference: weakref.ref[Unit]) -> float | None:
+    unit = reference()
+    return None if unit is None else unit.settings.divide_factor
 
 
 def living(references: Sequence[weakref.ref[Unit]]) -> list[Unit]:

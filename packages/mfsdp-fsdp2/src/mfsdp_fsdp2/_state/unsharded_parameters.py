@@ -6,7 +6,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,21 +14,18 @@ from torch import nn
 from .. import _compat as compat
 from .parameter import STANDS_FOR, ManagedParameter, unsharded_attributes
 
-# Autograd quotes this when backward needs a weight that is not gathered (see docs/errors.md).
-RELEASED_VERSION = 1_111_111_111
-
 _Aliases = weakref.WeakValueDictionary[int, torch.Tensor]  # views that users hold, by id
 
 
 class _Released:
-    """Mixed into tensors while their storage is empty. Some kernels would crash on it."""
+    """Mixed into tensors while their storage is empty, whose own error may not name the cause."""
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if getattr(function, "__name__", "") not in _METADATA:
-            _refuse_read()
+            raise RuntimeError(compat.RELEASED)
         with compat.without_torch_function():
             return function(*args, **(kwargs or {}))
 
@@ -36,13 +33,6 @@ class _Released:
 _METADATA = frozenset(
     {"__get__", "__hash__", "size", "dim", "numel", "stride", "element_size", "untyped_storage"}
 )
-
-
-def _refuse_read() -> NoReturn:
-    raise RuntimeError(
-        "This gathered weight was read after mfsdp released it. It is valid only while its "
-        "module runs: clone() it there to keep it, or read the module's parameter again."
-    )
 
 
 class ReleasedAlias(_Released, torch.Tensor):
@@ -134,8 +124,7 @@ class UnshardedParameters:
 
     Autograd saves views of the weights. If those viewed the slot itself, a backward that came
     without a gather would silently read another layer's weights. So they view a storage object of
-    their own, which we point at the slot. On release it is emptied, and the version counters are
-    set to a value that autograd refuses.
+    their own, which we point at the slot. On release it is emptied, and any read raises.
     """
 
     def __init__(
@@ -149,6 +138,7 @@ class UnshardedParameters:
         compat.repoint_storage(self._storage, memory)
         self._flat = memory.new_empty(0).set_(self._storage)
         self._sharded = [each.sharded for each in parameters]
+        self._formats = [each.memory_format for each in parameters]
         self.pieces = split(self._flat)
         self.tensors = tuple(map(self._stand_in, parameters, self.pieces))
         self._plain = [each for each in self.tensors if isinstance(each, UnshardedParameter)]
@@ -163,11 +153,11 @@ class UnshardedParameters:
                 tensor.requires_grad_(True).register_post_accumulate_grad_hook(on_gradient)
             vars(tensor)[STANDS_FOR] = self._sharded[index]
         self._versions = compat.versions(self.tensors)
-        self._released_versions = (RELEASED_VERSION,) * len(self.tensors)
 
     def stand_for(self, parameters: Sequence[ManagedParameter], dtype: torch.dtype) -> bool:
         """Whether these still stand in for `parameters`, computing in `dtype`."""
-        return self.pieces[0].dtype == dtype and all(
+        formats = [each.memory_format for each in parameters]
+        return (self.pieces[0].dtype, self._formats) == (dtype, formats) and all(
             each.sharded is sharded for each, sharded in zip(parameters, self._sharded, strict=True)
         )
 
@@ -178,7 +168,6 @@ class UnshardedParameters:
 
     def release(self) -> None:
         self._become(ReleasedParameter, ReleasedAlias)
-        compat.set_versions(self.tensors, self._released_versions)
         compat.repoint_storage(self._storage, None)
 
     def take_recorded_streams(self) -> list[torch.Stream]:

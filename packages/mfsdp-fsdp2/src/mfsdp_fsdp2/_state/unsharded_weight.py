@@ -208,7 +208,7 @@ class UnshardedWeight:
             values = parameter.own_rows(piece).to(local.device)
             # Elements left alone keep the precision that the compute dtype rounded away.
             local.copy_(torch.where(values == local.to(values.dtype), local, values))
-            if parameter.dim:
+            if parameter.dim or parameter.is_channels_last:
                 parameter.whole_piece(self._views.whole).copy_(piece)
         if edited:
             self._keep_post_forward_shard(self._views)

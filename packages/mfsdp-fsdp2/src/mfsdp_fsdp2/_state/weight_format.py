@@ -10,6 +10,7 @@ from mfsdp_comm import Axis, DBuffer, QuantizedDBuffer, State
 from mfsdp_layout import GlobalLayout
 
 from .._device.slots import aligned
+from .._tensor import strides_in
 from .main_weight import MainWeight, Stamp
 from .parameter import ManagedParameter
 from .quantize import Quantize
@@ -46,7 +47,7 @@ class PlainFormat:
     """The weights in the compute dtype.
 
     Most are views of the lanes. One that is cut along a later dimension arrives with that
-    dimension first, so it is copied into order, behind the lanes.
+    dimension first, so it is copied into order, behind the lanes. So is a channels-last one.
     """
 
     accepts_edits = is_reusable = True
@@ -98,13 +99,16 @@ class PlainFormat:
         return DBuffer.numel(self._layout, (), ()) * self._dtype.itemsize
 
     def _needs_copy(self, parameter: ManagedParameter) -> bool:
-        return parameter.dim != 0
+        return parameter.dim != 0 or parameter.is_channels_last
 
     def _arrived(self, parameter: ManagedParameter, buffer: Any) -> torch.Tensor:
         return parameter.whole_piece(buffer)
 
     def _copy(self, parameter: ManagedParameter, memory: torch.Tensor) -> torch.Tensor:
-        return memory[self._copies[parameter]].view(self._dtype).view(parameter.piece_shape)
+        flat, shape = memory[self._copies[parameter]].view(self._dtype), parameter.piece_shape
+        if parameter.is_channels_last:
+            return flat.as_strided(shape, strides_in(shape, parameter.memory_format))
+        return flat.view(shape)
 
 
 class QuantizedFormat(PlainFormat):

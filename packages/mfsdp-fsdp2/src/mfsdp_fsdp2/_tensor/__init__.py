@@ -1,8 +1,10 @@
 """Sharded tensors: DTensors with uneven rows that behave as the whole tensor would."""
 
 from . import elementwise, gathering, reductions, stock_api, views  # noqa: F401 (they register handlers)
+from .averaging import DIVIDE_FACTOR, average_stock_gradients
 from .bounds import Bounds
 from .deferral import defer, resume
+from .memory_format import memory_format_of, strides_in
 from .sharding import EVEN_CURE, Cut, Sharding, as_bytes, broadcast_first, stock_sharding
 from .tensor import (
     ShardedDTensor,
@@ -15,6 +17,7 @@ from .tensor import (
 )
 
 __all__ = [
+    "DIVIDE_FACTOR",
     "EVEN_CURE",
     "Bounds",
     "Cut",
@@ -22,13 +25,16 @@ __all__ = [
     "Sharding",
     "any_sharding_of",
     "as_bytes",
+    "average_stock_gradients",
     "become",
     "broadcast_first",
     "defer",
     "make_dtensor",
+    "memory_format_of",
     "resume",
     "shard_like",
     "sharding_of",
     "stock_sharding",
+    "strides_in",
     "user_attributes",
 ]

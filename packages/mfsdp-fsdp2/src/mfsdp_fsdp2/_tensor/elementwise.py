@@ -10,6 +10,7 @@ import torch
 from .. import _compat as compat
 from . import gathering
 from .dispatch import Kind, handles
+from .memory_format import note_conversion
 from .operands import Operands, map_value, tensors_in
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
@@ -35,6 +36,9 @@ def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     gathering.check_gradient_path(op, tensors, result)
     if op is not torch.ops.aten.copy_.default:
         gathering.warn_if_gathered(op, operands)
+    if op.overloadpacket.__name__ in ("clone", "_to_copy"):
+        result = result.contiguous()
+        note_conversion(plain[0], result, kwargs.get("memory_format"))
     return operands.finish(result, lambda local: ShardedDTensor(local.contiguous(), sharding))
 
 

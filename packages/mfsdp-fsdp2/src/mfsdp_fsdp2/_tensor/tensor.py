@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from .. import _compat as compat
 from .._compat import frames
 from . import checkpoint, dispatch
+from .averaging import average_gradient
 from .bounds import Bounds
 from .sharding import EVEN_CURE, Cut, RowShard, Sharding, stock_sharding
 
@@ -120,6 +121,8 @@ class ShardedDTensor(compat.DTensorBase):
         if self.requires_grad and torch.is_grad_enabled():
             local: torch.Tensor = _ToLocal.apply(self)  # type: ignore[no-untyped-call]
             compat.honor_dispatch_in_backward(local)
+            replicas = [dim for dim, each in enumerate(self.placements) if each.is_replicate()]
+            average_gradient(local, self, replicas if grad_placements is None else ())
             return local
         return compat.local_tensor(self)
 
@@ -128,6 +131,8 @@ class ShardedDTensor(compat.DTensorBase):
         compat.run_uncompiled("full_tensor()")
         whole: torch.Tensor = _ToWhole.apply(self, grad_placements or ())  # type: ignore[no-untyped-call]
         compat.honor_dispatch_in_backward(whole)
+        if grad_placements is None:
+            average_gradient(whole, self, range(self.device_mesh.ndim))
         return whole
 
     @compat.never_compiled
@@ -165,6 +170,12 @@ class ShardedDTensor(compat.DTensorBase):
         self._become(shard_like(value, self._sharding))
 
     data: Any = property(compat.raw_data.__get__, _set_data)
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        # It looks contiguous even if it is to be gathered channels-last, so torch would do nothing.
+        if kwargs.get("memory_format") is torch.contiguous_format and self.ndim > 3:
+            return super().to(*args, **kwargs).clone(memory_format=torch.contiguous_format)
+        return super().to(*args, **kwargs)
 
     def __add__(self, other: Any) -> torch.Tensor:
         return torch.Tensor.__add__(self._joining(other), other)
