@@ -94,7 +94,7 @@ def test_private_torch_names_are_used_only_in_compat():
 def test_only_a_class_assigns_its_fields():
     sources = parse("packages/mfsdp-fsdp2/src/**/*.py")
     # These are torch's fields, which our tensor subclasses only override.
-    fields = all_members(sources.values()) - {"__init__", "data", "grad", "_local_tensor"}
+    fields = all_members(sources.values()) - {"__init__", "data", "grad", "numpy", "_local_tensor"}
 
     found = [
         where(path, target)

@@ -81,7 +81,7 @@ def copy_borrowed_arrays() -> None:
         return array
 
     numpy.__doc__ = torch.Tensor.numpy.__doc__
-    torch.Tensor.numpy = numpy  # type: ignore[method-assign]
+    torch.Tensor.numpy = numpy  # type: ignore[method-assign, assignment]
 
 
 def storage_users(tensor: torch.Tensor) -> int:

@@ -33,7 +33,7 @@ def forbid_access(storage: torch.UntypedStorage) -> None:
     if _set_message is not None:
         _set_message(storage._cdata, RELEASED)
     else:
-        _Flags.from_address(storage._cdata + _flags_offset())[:] = True, False, True
+        _Flags.from_address(storage._cdata + _flags_offset())[:] = [True, False, True]
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:
@@ -42,7 +42,7 @@ def allow_access(storage: torch.UntypedStorage) -> None:
     if _clear_message is not None:
         _clear_message(storage._cdata)
     else:
-        _Flags.from_address(storage._cdata + _flags_offset())[:] = False, False, False
+        _Flags.from_address(storage._cdata + _flags_offset())[:] = [False, False, False]
 
 
 @functools.cache

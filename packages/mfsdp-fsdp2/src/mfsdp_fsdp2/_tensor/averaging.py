@@ -26,7 +26,7 @@ def average_gradient(plain: torch.Tensor, source: DTensor, mesh_dims: Iterable[i
     if groups and plain.requires_grad:
         parameter = _parameter_behind(source)
         local = None if parameter is None else compat.local_tensor(parameter)
-        plain.register_hook(functools.partial(_average, groups, mesh.device_type, local))  # type: ignore[no-untyped-call]
+        plain.register_hook(functools.partial(_average, groups, mesh.device_type, local))
 
 
 @functools.cache
