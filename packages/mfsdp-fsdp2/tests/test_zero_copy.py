@@ -291,7 +291,8 @@ def test_50_dropped_models_are_freed_without_the_cycle_collector(last_call):
             loss.backward()
         return weakref.ref(model.blocks[0].up.weight._local_tensor.untyped_storage())
 
-    for _ in range(3):  # until what earlier tests left in these ranks has gone
+    forget_slots()  # or models that die gathered would use up earlier tests' free slots
+    for _ in range(2):
         use_and_drop()
         gc.collect()
     dist.barrier()
