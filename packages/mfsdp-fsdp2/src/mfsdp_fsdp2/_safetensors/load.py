@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from .. import _compat as compat
 from .._tensor import any_sharding_of
 from .common import INDEX, agreeing, aliases, runtimes_of, sharded_units
+from .file_names import check_not_half_replaced
 
 
 def load_safetensors(
@@ -59,6 +60,7 @@ def _open_all(path: Path, files: contextlib.ExitStack) -> dict[str, Any]:
     """The open file that holds each tensor."""
     stored: dict[str, Any] = {}
     for file in _find_files(path):
+        check_not_half_replaced(file)
         try:
             opened = files.enter_context(safe_open(file, framework="pt"))
         except SafetensorError as error:

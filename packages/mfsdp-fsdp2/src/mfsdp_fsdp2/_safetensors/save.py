@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from pathlib import Path
 
 import torch
@@ -19,8 +18,8 @@ from .. import _compat as compat
 from .._state.unit import Unit
 from .._tensor import any_sharding_of, make_dtensor
 from .common import INDEX, Together, agreeing, aliases, runtimes_of, sharded_units
+from .staging import Staging
 
-_EXPORTED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _LARGEST_FILE = 4 * 2**30
 
 
@@ -28,17 +27,17 @@ def save_safetensors(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Export a sharded model in the layout that Hugging Face reads. Call it on every rank.
 
     The first rank writes the files one at a time, each about one rank's share of the model. Tied
-    weights are stored once. An earlier export in `folder` is replaced only when all are written.
+    weights are stored once. After a failure or a kill, `folder` holds the old export or the new.
     """
     units = sharded_units(model, "save_safetensors")
     with contextlib.ExitStack() as claims:
         for runtime in runtimes_of(units):
             claims.enter_context(runtime.claim())
         together = claims.enter_context(agreeing(units, "save_safetensors"))
-        _save(model, units, Path(folder), together)
+        _save(model, units, claims.enter_context(Staging(Path(folder))), together)
 
 
-def _save(model: nn.Module, units: list[Unit], folder: Path, together: Together) -> None:
+def _save(model: nn.Module, units: list[Unit], staging: Staging, together: Together) -> None:
     tensors = {names[0]: tensor for names, tensor in aliases(model)}
     meshes = [tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor)]
     writes = dist.get_rank() == min(int(mesh.mesh.min()) for mesh in [units[0].mesh.mesh, *meshes])
@@ -47,7 +46,7 @@ def _save(model: nn.Module, units: list[Unit], folder: Path, together: Together)
         if unset := [name for name, tensor in tensors.items() if tensor.is_meta]:
             raise ValueError(f"{unset[0]!r} is on the meta device, so there is nothing to save.")
         if writes:
-            folder.mkdir(parents=True, exist_ok=True)
+            staging.begin()
     axes = {axis.group: axis for unit in units for mesh in unit.meshes() for axis in mesh.axes}
     for group, axis in axes.items():  # or the gathers below would hang
         GroupChannel(group).check_in_step(axis.device)
@@ -60,10 +59,12 @@ def _save(model: nn.Module, units: list[Unit], folder: Path, together: Together)
                 whole[name].copy_(tensor)
         with together():
             if writes:
-                save_file(whole, folder / f"{file}.partial", metadata={"format": "pt"})
+                save_file(whole, staging.path / file, metadata={"format": "pt"})
     with together():
         if writes:
-            _commit(folder, files, sum(map(_nbytes, tensors.values())))
+            if len(files) > 1:
+                _write_index(staging.path, files, sum(map(_nbytes, tensors.values())))
+            staging.commit()
 
 
 def _gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,15 +98,7 @@ def _split_into_files(tensors: dict[str, torch.Tensor], ranks: int) -> dict[str,
     }
 
 
-def _commit(folder: Path, files: dict[str, list[str]], total: int) -> None:
-    written = list(files)
-    if len(files) > 1:
-        weight_map = {name: file for file, names in files.items() for name in names}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / f"{INDEX}.partial").write_text(json.dumps(index, indent=2))
-        written.append(INDEX)
-    for file in written:
-        (folder / f"{file}.partial").replace(folder / file)
-    for old in folder.iterdir():  # a loader would prefer an earlier export's single file
-        if _EXPORTED.fullmatch(old.name) and old.name not in written:
-            old.unlink()
+def _write_index(folder: Path, files: dict[str, list[str]], total: int) -> None:
+    weight_map = {name: file for file, names in files.items() for name in names}
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..._device.mesh import default_mesh
+from ..._safetensors.staging import Staging
 from ._ranks import together
 from ._shard import check_sharded, pretrained_in, shard_model
 
@@ -55,7 +57,20 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options:
     """Write what `model.save_pretrained` would for the unsharded model. Call it on every rank.
 
     The first rank collects the weights in host memory: of a PEFT model, not the frozen layers.
+    After a failure or a kill, `folder` holds the old export or the new.
     """
+    if options.get("push_to_hub"):  # transformers would name it after the staging folder
+        options.setdefault("repo_id", Path(folder).name)
+    export(model, Path(folder), options)
+
+
+def export(
+    model: nn.Module,
+    folder: Path,
+    options: Mapping[str, Any],
+    write_more: Callable[[Path], None] | None = None,
+) -> None:
+    """The first rank calls `write_more` with a folder, for files that change with the weights."""
     check_sharded(model, "save_pretrained")
     writes = dist.get_rank() == 0
     state: dict[str, Any] = {}
@@ -65,12 +80,17 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], **options:
             on_device: Any = value.detach().to(value.device_mesh.device_type)
             whole[id(value)] = on_device.full_tensor().to("cpu" if writes else "meta", copy=True)
         state[name] = whole.get(id(value), value)
-    with together(f"Saving to {folder}"):
+    with together(f"Saving to {folder}"), Staging(folder) as staging:
         if writes:
-            # Given a file, transformers would log an error and return.
-            Path(folder).mkdir(parents=True, exist_ok=True)
+            staging.begin()
+            card = folder / "README.md"
+            if hasattr(model, "create_or_update_model_card") and card.is_file():
+                shutil.copyfile(card, staging.path / card.name)  # PEFT adds to it
             save: Any = model.save_pretrained
-            save(os.fspath(folder), state_dict=state, **options)
+            save(os.fspath(staging.path), state_dict=state, **options)
+            if write_more is not None:
+                write_more(staging.path)
+            staging.commit()
 
 
 def _worth_saving(model: nn.Module) -> dict[str, Any]:

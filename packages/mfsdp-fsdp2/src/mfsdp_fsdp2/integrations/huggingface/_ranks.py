@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from mfsdp_comm.control import Control
+import torch.distributed as dist
+from mfsdp_comm.control import Control, GroupChannel
 
 
 def first_ranks_value(value: Any, occasion: str) -> Any:
@@ -24,6 +25,25 @@ def together(occasion: str) -> Iterator[None]:
     except Exception as error:
         Control.of().gather(f"{type(error).__name__}: {error}", tag)
         raise
+    except BaseException as error:  # Ctrl-C must not wait for the other ranks
+        _world().abort(f"{type(error).__name__}. {occasion} was interrupted")
+        raise
     for failure, ranks in Control.of().gather("", tag):
         if failure:
             raise RuntimeError(f"{occasion} failed on rank {ranks[0]}. {failure}")
+
+
+@contextlib.contextmanager
+def telling_peers(occasion: str) -> Iterator[None]:
+    """For a block with collectives of its own: if a rank fails, the others' `together` raises."""
+    channel = _world()
+    try:
+        yield
+    except BaseException as error:
+        channel.abort(f"{occasion} failed. {type(error).__name__}: {error}")
+        raise
+
+
+def _world() -> GroupChannel:
+    assert dist.group.WORLD is not None
+    return GroupChannel(dist.group.WORLD)

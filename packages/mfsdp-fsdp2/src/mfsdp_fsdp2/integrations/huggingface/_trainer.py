@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +17,14 @@ import transformers
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 
+from ..._safetensors.staging import Staging
 from .._adapting import refuse
+from . import _checkpoints as checkpoints
 from ._accelerate import adapt
-from ._pretrained import save_pretrained
-from ._ranks import together
+from ._checkpoints import SCHEDULER, SHARDS, STATE
+from ._pretrained import export
+from ._ranks import first_ranks_value, telling_peers, together
 from ._shard import check_sharded, is_adapted
-
-_SHARDS = "shards"  # within a checkpoint's folder
-_SCHEDULER = "scheduler.pt"
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -32,18 +36,60 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         super().__init__(model, args, *others, **options)
         adapt(self.accelerator)
 
+    def train(self, resume_from_checkpoint: Any = None, *others: Any, **options: Any) -> Any:
+        """`resume_from_checkpoint=True` takes the newest checkpoint that is whole."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
+        elif resume_from_checkpoint:
+            _check_whole(Path(resume_from_checkpoint))
+        return super().train(resume_from_checkpoint, *others, **options)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Export the model. Call it on every rank."""
-        folder = Path(output_dir or self.args.output_dir)
-        save_pretrained(self.model, folder)
-        with together(f"Saving to {folder}"):
-            if self.args.should_save:
-                processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-                if processor is not None:
-                    processor.save_pretrained(folder)
-                torch.save(self.args, folder / "training_args.bin")
+
+        def write_settings(folder: Path) -> None:
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / "training_args.bin")
+
+        export(self.model, Path(output_dir or self.args.output_dir), {}, write_settings)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        """Trainer writes to a staging folder, where it finds no older checkpoint to delete."""
+        run = Path(self._get_output_dir(trial))
+        checkpoint = run / f"checkpoint-{self.state.global_step}"
+        occasion = f"Saving {checkpoint}"
+        with telling_peers(occasion), Staging(run) as staging:
+            with together(occasion):
+                if self.args.should_save:
+                    staging.begin()
+            best = _best_checkpoint(self.state, checkpoint)
+            with _writing_to(self, staging.path):
+                super()._save_checkpoint(model, trial)
+            with together(occasion):
+                pass  # Every rank has now written its files.
+            with together(occasion):
+                if self.args.should_save:
+                    _commit(staging, checkpoint, self.state, best)
+            self.state.best_model_checkpoint = best
+            with together(occasion):
+                if self.args.push_to_hub:
+                    self._push_from_checkpoint(str(checkpoint))
+                if self.args.should_save:
+                    for old in checkpoints.surplus(checkpoint, best, self.args.save_total_limit):
+                        staging.remove(old)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        with together(f"Saving to {output_dir}"):
+            super()._save_scaler(output_dir)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        # Otherwise a rank could still be writing while the first one cleans up after a failure.
+        with together(f"Saving to {output_dir}"):
+            super()._save_rng_state(output_dir)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Shards are already where they belong, which may be the CPU."""
@@ -51,10 +97,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = states.get_optimizer_state_dict(self.model, self._plain_optimizer())
         state = {"model": self._trained_state(), "optimizer": optimizer}
-        dcp.save(state, checkpoint_id=Path(output_dir, _SHARDS))  # type: ignore[attr-defined]
+        dcp.save(state, checkpoint_id=Path(output_dir, SHARDS))  # type: ignore[attr-defined]
         with together(f"Saving to {output_dir}"):
             if self.args.should_save:
-                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, _SCHEDULER))
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         state = self._trained_state()
@@ -80,7 +126,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         dcp.load({"optimizer": state}, checkpoint_id=folder)  # type: ignore[attr-defined]
         options = states.StateDictOptions(strict=False)
         states.set_optimizer_state_dict(self.model, optimizer, state, options=options)
-        scheduler = torch.load(Path(checkpoint, _SCHEDULER), weights_only=True)
+        scheduler = torch.load(Path(checkpoint, SCHEDULER), weights_only=True)
         self.lr_scheduler.load_state_dict(scheduler)
 
     def _plain_optimizer(self) -> torch.optim.Optimizer:
@@ -126,14 +172,80 @@ def _with_our_methods(theirs: type) -> type:
     return type(theirs.__name__, (theirs, Trainer), {"__module__": theirs.__module__})
 
 
+def _best_checkpoint(state: Any, newest: Path) -> str | None:
+    """What Trainer would record, if it could see the real folders."""
+    best = newest.with_name(f"checkpoint-{state.best_global_step}")
+    exists = bool(state.best_global_step) and (best == newest or best.is_dir())
+    exists = first_ranks_value(exists, "finding the best checkpoint")
+    return str(best) if exists else state.best_model_checkpoint
+
+
+@contextlib.contextmanager
+def _writing_to(trainer: Trainer, run: Path) -> Iterator[None]:
+    """Within the block, `trainer` saves checkpoints in `run`, and uploads none."""
+    stand_ins = {
+        "_get_output_dir": lambda trial: str(run),
+        "_push_from_checkpoint": lambda checkpoint_folder: None,
+    }
+    own = vars(trainer)  # which comes before a subclass's methods too
+    hidden = {name: own[name] for name in stand_ins if name in own}
+    best = trainer.state.best_model_checkpoint
+    try:
+        own.update(stand_ins)
+        yield
+    finally:
+        for name in stand_ins:
+            own.pop(name, None)
+        own.update(hidden)
+        trainer.state.best_model_checkpoint = best  # It may have been pointed into `run`.
+
+
+def _commit(staging: Staging, checkpoint: Path, state: Any, best: str | None) -> None:
+    staged = staging.path / checkpoint.name
+    if (staged / SHARDS).is_dir() and checkpoints.flaw_of_shards(staged):
+        raise ValueError(
+            f"The first rank cannot see every rank's part of {checkpoint}. Set output_dir to a "
+            "folder on a disk that all ranks share."
+        )
+    state = copy.copy(state)
+    state.best_model_checkpoint = best
+    state.save_to_json(str(staged / STATE))
+    earlier = checkpoints.training_files(checkpoint)
+    staging.commit(path.relative_to(checkpoint.parent) for path in earlier)
+
+
+def _newest_whole(run: Path) -> str:
+    name = None
+    with together(f"Resuming from {run}"):
+        if dist.get_rank() == 0:
+            Staging(run).settle()
+            newest, flaws = checkpoints.newest_whole(run)
+            name = newest.name
+            news = [f"Resuming from {newest}, the newest whole checkpoint.", *flaws]
+            print("mfsdp:", *news, file=sys.stderr, flush=True)
+    return str(run / first_ranks_value(name, "choosing a checkpoint"))
+
+
+def _check_whole(checkpoint: Path) -> None:
+    occasion = f"Loading {checkpoint}"
+    flaw = None
+    with together(occasion):
+        if dist.get_rank() == 0:
+            flaw = checkpoints.flaw_of(checkpoint)
+    if flaw := first_ranks_value(flaw, "checking a checkpoint"):
+        raise ValueError(f"{flaw} resume_from_checkpoint=True takes the newest whole checkpoint.")
+
+
 def _shards_in(checkpoint: str) -> Path:
-    folder = Path(checkpoint, _SHARDS)
+    folder = Path(checkpoint, SHARDS)
+    with together(f"Loading {checkpoint}"):
+        if dist.get_rank() == 0 and (flaw := checkpoints.flaw_of_shards(folder.parent)):
+            raise ValueError(flaw)
     with together(f"Loading {checkpoint}"):
         if not (folder / ".metadata").is_file():
             raise ValueError(
-                f"{checkpoint} has no complete {_SHARDS!r} folder: it was written by another "
-                "Trainer, with save_only_model, or to a disk that this rank cannot see. To start "
-                "from its weights alone, give it to load_sharded."
+                f"Rank {dist.get_rank()} cannot see {folder}, though the first rank can. Keep "
+                "checkpoints on a disk that all ranks share."
             )
     return folder
 
