@@ -163,6 +163,17 @@ def test_variants_are_replaced_apart(tmp_path):
     assert weights_in(contents(tmp_path)) == {*usual, "model.ema.safetensors"}
 
 
+@on_ranks()
+def test_earlier_safetensors_do_not_hide_a_new_file_of_another_format(tmp_path):
+    def sharded_adapter(rank):
+        return huggingface.shard_model(adapted(build(**SMALL), rank))
+
+    huggingface.save_pretrained(sharded_adapter(2), tmp_path)
+    huggingface.save_pretrained(sharded_adapter(4), tmp_path, safe_serialization=False)
+    actual = peft.PeftModel.from_pretrained(build(**SMALL), tmp_path)
+    assert torch.equal(logits(actual), logits(adapted(build(**SMALL), 4)))
+
+
 # Trainer
 
 
