@@ -14,6 +14,7 @@ PRIVATE = re.compile(r"_(?!_|mfsdp)\w+")
 # Private to Python, MORI, transformers and TorchTitan.
 NOT_TORCHS = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_handle", "_make"}
 NOT_TORCHS |= {"_replace", "_complete", "_no_split_modules", "_owner"}
+NOT_TORCHS |= {"_get_output_dir", "_push_from_checkpoint"}
 
 
 @functools.cache

@@ -181,7 +181,7 @@ def _best_checkpoint(state: Any, newest: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def _writing_to(trainer: Trainer, run: Path) -> Iterator[None]:
+def _writing_to(trainer: Any, run: Path) -> Iterator[None]:
     """Within the block, `trainer` saves checkpoints in `run`, and uploads none."""
     stand_ins = {
         "_get_output_dir": lambda trial: str(run),
