@@ -12,7 +12,7 @@ import click
 from ._placement import BlockAtomic, Placement, RowAtomic, TensorAtomic
 from ._tool.chart import draw_svg, draw_text
 from ._tool.memory import STRATEGIES, Setup, estimate_memory
-from ._tool.models import ModelError, read_model, split_into_units
+from ._tool.models import read_model, split_into_units
 from ._tool.report import Report, build_report, format_report, printable
 
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp32": 4, "bf16": 2, "fp16": 2}
@@ -130,7 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(error.format_message(), error.exit_code)
     except OSError as error:
         return _fail(f"{error.filename or 'Cannot write'}: {error.strerror}.")
-    except (ModelError, ValueError) as error:
+    except ValueError as error:
         return _fail(str(error))
     return 0
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 from mfsdp_comm.cli_support import LazyCommand
-from mfsdp_layout.models import ModelError, read_model
+from mfsdp_layout.models import read_model
 
 from ._planner.manifest import Request
 from ._tool.forecast import forecast, format_forecast
@@ -60,7 +60,7 @@ def plan(
         shapes, notes = read_model(model)
         sources = old.manifests(shapes, dtype, world_size)
         destinations = new.manifests(shapes, to_dtype or dtype, world_size)
-    except (ModelError, ValueError) as error:
+    except ValueError as error:
         raise click.ClickException(str(error)) from None
     requests = [
         Request(*sides, str(rank // ranks_per_node), staging_mib << 20)

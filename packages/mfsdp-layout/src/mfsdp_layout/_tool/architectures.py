@@ -78,8 +78,8 @@ def shapes_from_config(document: dict[str, Any]) -> dict[str, Shape]:
     family = document.get("model_type")
     if not isinstance(family, str) or family not in _DEFAULTS:
         raise ValueError(
-            f"Unknown architecture: model_type is {family!r}, not one of {', '.join(_DEFAULTS)}. "
-            "Pass the model's safetensors, or a JSON of names and shapes."
+            f"Unknown architecture: model_type is {reprlib.repr(family)}, not one of "
+            f"{', '.join(_DEFAULTS)}. Pass the model's safetensors, or a JSON of names and shapes."
         )
     config = text = _Config(family, document, _DEFAULTS[family])
     if family == "gemma3":
@@ -164,7 +164,7 @@ def _expert_count(config: _Config, layer: int) -> int:
     if config.family == "mixtral":
         return config.size(key)
     dense_layers = config.values.get("mlp_only_layers") or []
-    if not isinstance(dense_layers, list):
+    if not isinstance(dense_layers, list) or len(dense_layers) > _MAX_LAYERS:
         raise ValueError('"mlp_only_layers" must be a list of layer numbers.')
     if layer in dense_layers or (layer + 1) % config.size("decoder_sparse_step", 1):
         return 0

@@ -1,24 +1,18 @@
 """Reads a model's names and shapes from whichever file or folder the user has."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._integers import Shape, as_shape
-from .._json_text import parse_json
+from .._integers import Shape
 from .architectures import shapes_from_config, ties_embeddings
-from .safetensors_header import Stored, read_header
+from .files import blaming, check_count, check_names, files_in_index, read_json
+from .safetensors_header import Stored, read_header, stored_shape
 
 ROOT = "(root)"
 _BLOCK = re.compile(r"(?:.*?\.)??[0-9]{1,9}(?=\.)")
-_MAX_JSON_BYTES = 100_000_000
 _KINDS = "a safetensors file, its index, a folder, a config.json or a JSON of names and shapes"
-
-
-class ModelError(Exception):
-    """A file that cannot be used. The message names it."""
 
 
 class Model(NamedTuple):
@@ -27,7 +21,7 @@ class Model(NamedTuple):
 
 
 def read_model(path: Path) -> Model:
-    with _blaming(path):
+    with blaming(path):
         model = _read_folder(path) if path.is_dir() else _read_file(path)
         if not model.shapes:
             raise ValueError("It holds no tensors.")
@@ -46,18 +40,6 @@ def split_into_units(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]
 def _unit_order(unit: str) -> tuple[bool, str, int]:
     stem, _, number = unit.rpartition(".")
     return (True, "", 0) if unit == ROOT else (False, stem, int(number))
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise ModelError(f"{path}: No such file or folder. Nothing is downloaded.") from None
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}.") from None
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"{path}: {error}") from None
 
 
 def _read_folder(folder: Path) -> Model:
@@ -80,50 +62,41 @@ def _read_folder(folder: Path) -> Model:
 def _read_file(path: Path) -> Model:
     if path.suffix.lower() == ".safetensors":
         return _read_weights([path], path.parent)
-    document = _read_json(path)
+    document = read_json(path, _KINDS)
     if isinstance(document.get("weight_map"), dict):
-        return _read_index(document["weight_map"], path.parent)
+        return _read_index(files_in_index(document, path.parent), path.parent)
     if document.keys() & {"model_type", "architectures", "hidden_size"}:
         notes = ("The configuration is quantized; it is counted as if it were not.",)
         return Model(shapes_from_config(document), notes * ("quantization_config" in document))
-    return Model({name: as_shape(name, shape) for name, shape in document.items()})
+    check_names(document)
+    return Model({name: stored_shape(name, shape) for name, shape in document.items()})
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        text = file.read(_MAX_JSON_BYTES + 1)
-    if not text.strip():
-        raise ValueError("The file is empty.")
-    if len(text) > _MAX_JSON_BYTES or text.startswith((b"PK", b"GGUF", b"\x80")):
-        raise ValueError(f"This kind of file cannot be read. Pass {_KINDS}.")
-    document = parse_json(text)
-    if not isinstance(document, dict):
-        raise ValueError(f"It is not a JSON object. Pass {_KINDS}.")
-    return document
-
-
-def _read_index(weight_map: Mapping[str, Any], folder: Path) -> Model:
-    for name, file in weight_map.items():
-        if not isinstance(file, str) or not file.endswith(".safetensors"):
-            raise ValueError(f"It puts {name!r} in {file!r}, which is not a safetensors file.")
-    headers = {}
-    for file in dict.fromkeys(weight_map.values()):
-        with _blaming(folder / file):
-            headers[file] = read_header(folder / file)
-    for name, file in weight_map.items():
-        if name not in headers[file]:
-            raise ValueError(f"It puts {name!r} in {file}, which has no such tensor.")
-    return _as_model({name: headers[file][name] for name, file in weight_map.items()}, folder)
+def _read_index(files: Mapping[str, Path], folder: Path) -> Model:
+    names_in: dict[Path, list[str]] = {}
+    for name, file in files.items():
+        names_in.setdefault(file, []).append(name)
+    tensors = {}
+    for file, names in names_in.items():
+        if file.suffix != ".safetensors":
+            raise ValueError(f"It puts {names[0]!r} in {file}, which is not a safetensors file.")
+        header = read_header(file)
+        for name in names:
+            if name not in header:
+                raise ValueError(f"It puts {name!r} in {file}, which has no such tensor.")
+            tensors[name] = header[name]
+    return _as_model({name: tensors[name] for name in files}, folder)
 
 
 def _read_weights(files: Sequence[Path], folder: Path) -> Model:
     tensors: dict[str, Stored] = {}
     for file in files:
-        with _blaming(file):
+        with blaming(file):
             header = read_header(file)
             if repeated := sorted(header.keys() & tensors.keys()):
                 raise ValueError(f"Another file also holds {repeated[0]!r}. Pass one, or an index.")
         tensors.update(header)
+        check_count(len(tensors))
     return _as_model(tensors, folder)
 
 
@@ -149,5 +122,5 @@ def _stores_tied_head(shapes: Mapping[str, Shape], config: Path) -> bool:
     head = shapes.get("lm_head.weight")
     if not any("embed" in name and shape == head for name, shape in shapes.items()):
         return False
-    with _blaming(config):
-        return config.exists() and ties_embeddings(_read_json(config))
+    with blaming(config):
+        return config.exists() and ties_embeddings(read_json(config))
