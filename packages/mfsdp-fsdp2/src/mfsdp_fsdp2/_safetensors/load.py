@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
+from mfsdp_layout.models import read_index
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .. import _compat as compat
+from .._state.unit import Unit
 from .._tensor import any_sharding_of
 from .common import INDEX, agreeing, aliases, runtimes_of, sharded_units
+from .matching import INTEGERS, Header, check_match, read_headers
+
+_Tensors = list[tuple[list[str], torch.Tensor]]
 
 
 def load_safetensors(
@@ -26,6 +30,10 @@ def load_safetensors(
     Each rank reads only its own rows, and whatever is on the meta device is materialized. Tied
     weights need only one of their names. With `strict=False`, tensors that only the model or only
     the files have are passed over. Returns the names of the model's tensors that were not loaded.
+
+    Floats are converted to the model's dtype. Whatever `strict` is, these are refused before
+    anything changes: quantized weights that the model does not hold in the same form, and values
+    that its dtypes cannot represent.
     """
     units = sharded_units(model, "load_safetensors")
     with contextlib.ExitStack() as files:
@@ -33,8 +41,12 @@ def load_safetensors(
             files.enter_context(runtime.claim())
         together = files.enter_context(agreeing(units, "load_safetensors"))
         with together():
-            stored = _open_all(Path(path), files)
-            _check_match(aliases(model), stored, strict, path)
+            tensors = aliases(model)
+            stored, headers = _open_all(Path(path), files, tensors)
+            check_match(tensors, headers, strict, path)
+            _check_meta(tensors, stored, units)
+            for names, tensor in tensors:
+                _check_values(tensor, [n for n in names if n in stored], stored, headers, path)
         for unit in units:
             for module in unit.modules():
                 if any(each.is_meta for each in (*module.parameters(), *module.buffers())):
@@ -48,65 +60,129 @@ def load_safetensors(
                 name = next((name for name in names if name in stored), None)
                 if name is None:
                     missing.append(names[0])
-                elif tensor.is_meta:
-                    raise ValueError(f"{name!r} is on the meta device, outside any sharded module.")
                 else:
                     _read_into(tensor, stored[name], name)
     return missing
 
 
-def _open_all(path: Path, files: contextlib.ExitStack) -> dict[str, Any]:
-    """The open file that holds each tensor."""
+def _open_all(
+    path: Path, files: contextlib.ExitStack, tensors: _Tensors
+) -> tuple[dict[str, Any], dict[str, Header]]:
+    """The open file that holds each tensor, and what its header says of it."""
+    found, index = _find_files(path)
     stored: dict[str, Any] = {}
-    for file in _find_files(path):
+    headers: dict[str, Header] = {}
+    homes: dict[str, Path] = {}
+    for file in found:
+        for name, header in read_headers(file).items():
+            if homes.setdefault(name, file) != file:
+                raise ValueError(
+                    f"Several files hold {name!r}: {homes[name]} and {file}. Keep the files of one "
+                    "save in a folder, or name a file or an index."
+                )
+            headers[name] = header
         try:
             opened = files.enter_context(safe_open(file, framework="pt"))
         except SafetensorError as error:
             raise ValueError(f"{file} is not a whole safetensors file: {error}") from error
-        for name in opened.keys():  # noqa: SIM118
-            if stored.setdefault(name, opened) is not opened:
-                raise ValueError(f"Several files in {path} hold {name!r}. Name one, or an index.")
-    return stored
+        stored.update(dict.fromkeys(opened.keys(), opened))
+    if index is not None:
+        wanted = [name for names, _ in tensors for name in names]
+        for name in [*index, *wanted]:
+            if index.get(name) != homes.get(name):
+                raise ValueError(
+                    f"The index of {path} puts {name!r} in {index.get(name, 'no file')}, but it is "
+                    f"in {homes.get(name, 'none of them')}. The index and the files are from "
+                    "different saves: fetch or save them again."
+                )
+    return stored, headers
 
 
-def _find_files(path: Path) -> list[Path]:
+def _find_files(path: Path) -> tuple[list[Path], dict[str, Path] | None]:
+    """The files to read, and the index that names them."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     if path.is_dir():
         for name in ("model.safetensors", INDEX):  # as Hugging Face chooses
             if (path / name).exists():
                 return _find_files(path / name)
-        if files := sorted(path.glob("*.safetensors")):
-            return files
+        # Hidden files include the "._NAME" companions that macOS leaves on other file systems.
+        if files := sorted(path.glob("[!.]*.safetensors")):
+            return files, None
         raise FileNotFoundError(f"{path} holds no .safetensors file.")
     if path.suffix != ".json":
-        return [path]
-    try:
-        names = set(json.loads(path.read_bytes())["weight_map"].values())
-        return sorted(path.parent / name for name in names)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a safetensors index with a weight_map.") from error
+        return [path], None
+    index = read_index(path)
+    for file in (files := sorted(set(index.values()))):
+        if not file.exists():
+            raise FileNotFoundError(f"{path} names {file}, which does not exist. Fetch it.")
+    return files, index
 
 
-def _check_match(
-    tensors: list[tuple[list[str], torch.Tensor]], stored: dict[str, Any], strict: bool, path: Any
+def _check_meta(tensors: _Tensors, stored: dict[str, Any], units: list[Unit]) -> None:
+    modules = [module for unit in units for module in unit.modules()]
+    inside = {id(each) for module in modules for each in (*module.parameters(), *module.buffers())}
+    for names, tensor in tensors:
+        if tensor.is_meta and id(tensor) not in inside and not stored.keys().isdisjoint(names):
+            raise ValueError(f"{names[0]!r} is on the meta device, outside any sharded module.")
+
+
+def _check_values(
+    tensor: torch.Tensor,
+    names: list[str],
+    stored: dict[str, Any],
+    headers: dict[str, Header],
+    path: Any,
 ) -> None:
-    known = {name: tensor for names, tensor in tensors for name in names}
-    for name in sorted(known.keys() & stored.keys()):
-        shape = tuple(stored[name].get_slice(name).get_shape())
-        if shape != known[name].shape:
+    """Reads this rank's rows ahead of the load, but only where a header cannot tell."""
+    for name in names:
+        if _may_not_fit(headers[name].dtype, tensor.dtype) and not _fits(
+            _own_part(tensor, stored[name], name), tensor.dtype
+        ):
             raise ValueError(
-                f"{name!r} has shape {shape} in {path} but {tuple(known[name].shape)} in the "
-                "model. Build the model from the configuration that these weights belong to."
+                f"{name!r} in {path} has {headers[name].dtype} values that the model's "
+                f"{tensor.dtype} cannot hold. Build the model with a wider dtype."
             )
-    missing = [names[0] for names, _ in tensors if stored.keys().isdisjoint(names)]
-    unexpected = [name for name in stored if name not in known]
-    if (missing or unexpected) and (strict or len(missing) == len(tensors)):
-        raise ValueError(
-            f"{path} does not match the model: it lacks {len(missing)} tensors {missing[:3]} and "
-            f"has {len(unexpected)} others {unexpected[:3]}."
-            + (" Pass strict=False to load the rest." if len(missing) < len(tensors) else "")
-        )
+    for name in names[1:]:
+        pair = (_own_part(tensor, stored[each], each) for each in (names[0], name))
+        if not torch.equal(*(_bytes(each.to(tensor.dtype)) for each in pair)):
+            raise ValueError(
+                f"{names[0]!r} and {name!r} differ in {path}, but the model ties them. Build it "
+                "untied, as with tie_word_embeddings=False."
+            )
+
+
+def _bytes(values: torch.Tensor) -> torch.Tensor:
+    """For comparing: as a number, NaN differs from itself."""
+    return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+def _may_not_fit(stored: torch.dtype, wanted: torch.dtype) -> bool:
+    if stored == wanted or stored in INTEGERS:
+        return stored != wanted
+    # bfloat16 has float32's range, but for rounding.
+    return torch.finfo(stored).max > 2 * torch.finfo(wanted).max
+
+
+def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    cast = values.to(dtype)
+    if values.dtype in INTEGERS:  # A round trip alone would miss a change of sign.
+        same = torch.equal(cast.to(values.dtype), values)
+        return same and torch.equal(cast.double(), values.double())
+    return torch.equal(cast.isinf(), values.isinf())
+
+
+def _own_part(tensor: torch.Tensor, file: Any, name: str) -> torch.Tensor:
+    """The stored values that this rank will keep, or all if those are not one box."""
+    sharding = any_sharding_of(tensor) if isinstance(tensor, DTensor) else None
+    part: torch.Tensor
+    if sharding is None or not tensor.ndim:
+        part = file.get_tensor(name)
+    elif compat.local_tensor(tensor).numel():
+        part = file.get_slice(name)[tuple(slice(each.start, each.stop) for each in sharding.box)]
+    else:
+        part = torch.empty(0, device="cpu")
+    return part
 
 
 def _read_into(tensor: torch.Tensor, file: Any, name: str) -> None:
@@ -119,5 +195,4 @@ def _read_into(tensor: torch.Tensor, file: Any, name: str) -> None:
     elif not tensor.ndim:
         compat.local_tensor(tensor).copy_(sharding.local_copy(file.get_tensor(name)))
     elif compat.local_tensor(tensor).numel():
-        box = tuple(slice(indices.start, indices.stop) for indices in sharding.box)
-        compat.local_tensor(tensor).copy_(file.get_slice(name)[box])
+        compat.local_tensor(tensor).copy_(_own_part(tensor, file, name))

@@ -1,1 +1,1 @@
-"""Adapters for training frameworks. Each module needs the extra of its name."""
+"""Adapters for training frameworks. Each module needs its framework."""

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..._device.mesh import default_mesh
+from ..pretrained import from_pretrained
 from ._ranks import together
 from ._shard import check_sharded, pretrained_in, shard_model
 
@@ -40,8 +41,8 @@ def load_sharded(
     if "device_map" in arguments:
         raise ValueError("load_sharded places the model itself. Drop device_map.")
     with together(f"Loading {name}"):
-        model = model_class.from_pretrained(
-            name, device_map="meta" if dist.get_rank() else None, **arguments
+        model = from_pretrained(
+            model_class, name, device_map="meta" if dist.get_rank() else None, **arguments
         )
         vars(model).pop("hf_device_map", None)
         if peft_config is not None:

@@ -133,7 +133,7 @@ def _check(model: nn.Module, engine: str, mesh: DeviceMesh) -> None:
     refuse(
         "The Hugging Face adapter",
         {
-            ("quantized models", "load it without quantization_config"): getattr(
+            ("quantized models", "load the model's unquantized weights"): getattr(
                 pretrained, "is_quantized", False
             ),
             ("a device_map", "drop it: each rank keeps its share on its own device"): spread,
