@@ -102,7 +102,7 @@ def interruptions(session: nox.Session) -> None:
 
 
 def prepare_tests(session: nox.Session) -> None:
-    libraries = ["transformers", "peft", "accelerate", "torchao"]
+    libraries = ["transformers", "peft", "accelerate", "torchao", "chardet"]
     prepare(session, "pytest", "pytest-timeout", "hypothesis", *libraries)
 
 
@@ -118,7 +118,7 @@ def bench_tests(session: nox.Session) -> None:
 @nox.session
 def simulated(session: nox.Session) -> None:
     """Test the device path on the simulated GPU. Needs a C++ compiler."""
-    prepare(session, "pytest", "pytest-timeout", "transformers", "peft")
+    prepare(session, "pytest", "pytest-timeout", "transformers", "peft", "chardet")
     session.env["PYTHONPATH"] = str(ROOT / "tests" / "simulator")
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
     everything = ["tests/device", f"--ignore={BENCHMARK_REHEARSALS}"]
@@ -172,7 +172,7 @@ def trainers(session: nox.Session) -> None:
 @nox.session
 def packaging(session: nox.Session) -> None:
     """Build each package and install it alone. `-- --whole-suites` also runs all its tests."""
-    prepare(session, "pytest", "pytest-timeout", "hypothesis", "pip>=22.3")
+    prepare(session, "pytest", "pytest-timeout", "hypothesis", "pip>=22.3", "chardet")
     session.run(BIN / "pytest", ROOT / "release" / "test_packaging.py", *session.posargs)
 
 
@@ -242,7 +242,7 @@ def lint(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Train a language model on two ranks. `./nox -s demo -- --help` lists the options."""
     names_a_model = any(argument.partition("=")[0] == "--model" for argument in session.posargs)
-    prepare(session, *(["transformers"] if names_a_model else []))
+    prepare(session, "chardet", *(["transformers"] if names_a_model else []))
     session.chdir(session.invoked_from)  # Relative paths are the caller's.
     session.run(BIN / "python", ROOT / "examples" / "train.py", *session.posargs)
 
@@ -250,7 +250,7 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def plot(session: nox.Session) -> None:
     """Redraw docs/losses.svg, the demo's loss with each quantization and optimizer option."""
-    prepare(session, "matplotlib")
+    prepare(session, "matplotlib", "chardet")
     session.run(BIN / "python", ROOT / "examples" / "plot_losses.py", ROOT / "docs" / "losses.svg")
 
 

@@ -114,10 +114,10 @@ def main(arguments: list[str]) -> None:
             job.family.check_weights()
             launch.torchrun(__file__, arguments, options.ranks)
             return
+        with launch.process_group(options.device) as device:
+            train(job, device)
     except InputError as error:
         raise SystemExit(f"Error: {error}") from None
-    with launch.process_group(options.device) as device:
-        train(job, device)
 
 
 if __name__ == "__main__":

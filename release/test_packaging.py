@@ -123,7 +123,7 @@ def test_the_installed_product_runs_the_demo(origin, source, wheels, tmp_path):
     if origin == "wheels":
         environment.install(*wheels.glob("*.whl"))
     else:
-        environment.link("hatchling")
+        environment.link("hatchling", "chardet")
         environment.install("--no-build-isolation", f"git+{source.as_uri()}")
     assert environment.layers() == set(PACKAGES)
     examples = shutil.copytree(source / "examples", tmp_path / "examples")

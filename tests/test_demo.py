@@ -95,6 +95,34 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, mark, line
     assert read_text(tmp_path / "text") == TEXT
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a",
+        "é",
+        "ZoëZoë",
+        "茶",
+        "one\n\ufefftwo é\n",
+        "a b\n" * 60_000 + "é",
+        "\x1b[31mred\x1b[0m\n",
+    ],
+    ids=lambda text: ascii(text[:8]),
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_short_long_joined_and_coloured_texts_are_not_mistaken(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+
+    assert read_text(tmp_path / "text") == text.replace("\ufeff", "")
+
+
+def test_the_first_rank_names_the_encoding_that_was_guessed(tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_bytes(TEXT.encode("utf-16-be"))
+    monkeypatch.setenv("RANK", "0")
+    read_text(tmp_path / "text")
+
+    assert "as UTF-16-BE" in capsys.readouterr().out
+
+
 def test_a_legacy_encoding_is_read_when_named(tmp_path):
     (tmp_path / "text").write_bytes(b"caf\xe9 \x80\r\n")
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +12,11 @@ import mfsdp_fsdp2
 import torch
 import torch.distributed as dist
 import transformers
+from mfsdp_fsdp2.integrations.pretrained import from_pretrained
+from mfsdp_layout.models import read_json
 from torch import nn
 
+from .checkpoint import together
 from .options import InputError
 
 
@@ -23,6 +28,9 @@ class Pretrained:
         if dist.is_torchelastic_launched():
             transformers.logging.disable_progress_bar()  # One bar per rank is noise.
         with explaining_failure(name):
+            for file in (Path(name, "config.json"), Path(name, "tokenizer_config.json")):
+                if file.exists():
+                    read_json(file)  # transformers would parse a file of any size
             self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         check_config(name, self._config, context)
@@ -44,23 +52,41 @@ class Pretrained:
 
     def check_weights(self) -> None:
         """Download the weights once for all ranks, and see that they load."""
-        with explaining_failure(self.name):
-            transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype="auto")
+        self._load("auto")
 
     def build_model(self) -> nn.Module:
-        # Hub kernels would be chosen for the CPU now, and for the device at the next eval().
-        options = {"dtype": torch.float32, "use_kernels": False}
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name, **options)
+        return self._load(torch.float32)
+
+    def _load(self, dtype: torch.dtype | str) -> nn.Module:
+        kind = transformers.AutoModelForCausalLM
+        with explaining_failure(self.name):
+            # Hub kernels would be chosen for the CPU now, and for the device at the next eval().
+            model = from_pretrained(kind, self.name, dtype=dtype, use_kernels=False)
+        if getattr(model, "is_quantized", False):
+            raise InputError(f"{self.name} is quantized. Give --model its unquantized weights.")
+        return model
 
     def logits(self, model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
         return model(input_ids=tokens, use_cache=False).logits
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        mfsdp_fsdp2.save_safetensors(model, folder)
-        if dist.get_rank() == 0:
-            model.config.save_pretrained(folder)
-            model.generation_config.save_pretrained(folder)
-            self._tokenizer.save_pretrained(folder)
+        # The small files are written first and moved last, so a full disk cuts none of them short.
+        draft = folder / "settings.partial"
+        try:
+            with together():
+                if dist.get_rank() == 0:
+                    shutil.rmtree(draft, ignore_errors=True)
+                    for part in (model.config, model.generation_config, self._tokenizer):
+                        part.save_pretrained(draft)
+            mfsdp_fsdp2.save_safetensors(model, folder)
+            if dist.get_rank() == 0:
+                for file in [each for each in draft.rglob("*") if each.is_file()]:
+                    os.renames(file, folder / file.relative_to(draft))
+        except InputError as error:
+            raise InputError(f"Cannot export to {folder} ({error}). Make room there.") from None
+        finally:
+            if dist.get_rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def check_config(name: str, config: transformers.PretrainedConfig, context: int) -> None:

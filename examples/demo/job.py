@@ -29,6 +29,7 @@ class Job:
     prompt: list[int]
     identity: checkpoint.Identity
     steps_done: int
+    notes: tuple[str, ...]
 
 
 def prepare(options: Options) -> Job:
@@ -46,7 +47,8 @@ def prepare(options: Options) -> Job:
         "--seed": options.seed,
         "--optimizer": options.optimizer,
     }
-    steps_done = checkpoint.saved_step(options.checkpoint, identity) if options.checkpoint else 0
+    folder = options.checkpoint
+    steps_done, notes = checkpoint.find(folder, identity) if folder else checkpoint.Saved()
     if steps_done > options.steps:
         raise InputError(
             f"The checkpoint in {options.checkpoint} is already at step {steps_done}. "
@@ -54,7 +56,7 @@ def prepare(options: Options) -> Job:
         )
     for folder in filter(None, [options.checkpoint, options.export]):
         check_writable(folder)
-    return Job(options, family, batches, tokens[:12].tolist(), identity, steps_done)
+    return Job(options, family, batches, tokens[:12].tolist(), identity, steps_done, notes)
 
 
 def load_pretrained(options: Options) -> "Pretrained":

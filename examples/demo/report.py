@@ -39,10 +39,12 @@ def show_plan(job: Job, model: nn.Module, device: torch.device) -> None:
         how = f"sharded over {options.ranks} ranks, backend {mfsdp_fsdp2.summary(model).backend}"
     size = f"{count_parameters(model):,} parameters"
     say(f"Training {job.family.name} ({size}) on {describe(device)}, {how}")
+    for note in job.notes:
+        say(note)
     if job.steps_done == options.steps:
         say(f"{options.checkpoint} is already at step {job.steps_done}. Raise --steps to go on.")
     elif job.steps_done:
-        say(f"Resuming from step {job.steps_done} in {options.checkpoint}")
+        say(f"Resuming from step {job.steps_done} in {options.checkpoint}, the newest whole one")
 
 
 def steps_with_progress(job: Job) -> tqdm:

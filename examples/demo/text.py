@@ -1,22 +1,20 @@
 """Reading a text file, however it was saved, and dealing its tokens into batches."""
 
-import codecs
+import os
 import re
 import stat
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from .options import InputError
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
+# Legacy encodings are left out: any bytes are valid in most, so a wrong guess would go unseen.
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# chardet would call a log binary for its colour codes and backspaces.
+TERMINAL_CODES = bytes.maketrans(b"\x1b\b", b"  ")
+CURE = "Save it as UTF-8 text, or name its encoding, as in --encoding cp1252."
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -28,8 +26,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the --data path.") from None
-    encoding = encoding or detect_encoding(content)
-    cure = "Save it as UTF-8 text, or name its encoding, as in --encoding cp1252."
+    encoding = encoding or detect_encoding(path, content)
     try:
         text = content.decode(encoding)
     except LookupError:
@@ -37,9 +34,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(encoding, "replace").count("\n") + 1
         found = f"byte {content[error.start]:#04x} on line {line}"
-        raise InputError(f"{path} is not {encoding} text ({found}). {cure}") from None
+        raise InputError(f"{path} is not {encoding} text ({found}). {CURE}") from None
     if "\0" in text:
-        raise InputError(f"{path} is not {encoding} text (it holds NUL characters). {cure}")
+        raise InputError(f"{path} is not {encoding} text (it holds NUL characters). {CURE}")
     # Files that were joined end to end have a mark at the start of each.
     text = re.sub("\r+\n|\r", "\n", text.replace("\ufeff", ""))
     if not text.strip():
@@ -47,15 +44,22 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     return text
 
 
-def detect_encoding(content: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in its line ends and spaces: each has a zero byte on one side.
-    even, odd = content[0::2].count(0), content[1::2].count(0)
-    if max(even, odd) > len(content) / 20 and min(even, odd) < max(even, odd) / 10:
-        return "UTF-16-BE" if even > odd else "UTF-16-LE"
-    return "UTF-8"
+def detect_encoding(path: Path, content: bytes) -> str:
+    if not find_spec("chardet"):
+        raise InputError("--data needs chardet, or --encoding. Run: pip install chardet")
+    import chardet
+
+    encoding = chardet.detect(
+        content.translate(TERMINAL_CODES),
+        include_encodings=ENCODINGS,
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )["encoding"]
+    if encoding is None:
+        raise InputError(f"{path} is not text: it looks binary, as with NUL bytes. {CURE}")
+    if os.environ.get("RANK") == "0":
+        print(f"Reading {path} as {encoding.upper()}. --encoding names another.", flush=True)
+    return encoding.upper()
 
 
 class Batches:

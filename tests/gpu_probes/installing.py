@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / "wheels"
 SITE = ROOT / ".nox" / "gpu"
 # Our own wheels are built on the spot, with hatchling: carried ones could be out of date.
-TOOLS = ["hatchling", "pytest", "pytest-timeout", "safetensors", "click", "tqdm"]
+TOOLS = ["hatchling", "pytest", "pytest-timeout", "safetensors", "click", "tqdm", "chardet"]
 
 
 def install():
