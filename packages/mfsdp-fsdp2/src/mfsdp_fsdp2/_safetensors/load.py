@@ -174,9 +174,10 @@ def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
 
 def _own_part(tensor: torch.Tensor, file: Any, name: str) -> torch.Tensor:
     """The stored values that this rank will keep, or all if those are not one box."""
-    sharding = any_sharding_of(tensor) if isinstance(tensor, DTensor) else None
     part: torch.Tensor
-    if sharding is None or not tensor.ndim:
+    if not isinstance(tensor, DTensor) or not tensor.ndim:
+        part = file.get_tensor(name)
+    elif (sharding := any_sharding_of(tensor)) is None:
         part = file.get_tensor(name)
     elif compat.local_tensor(tensor).numel():
         part = file.get_slice(name)[tuple(slice(each.start, each.stop) for each in sharding.box)]
