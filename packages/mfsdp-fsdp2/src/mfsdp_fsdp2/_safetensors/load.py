@@ -175,9 +175,11 @@ def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
 def _own_part(tensor: torch.Tensor, file: Any, name: str) -> torch.Tensor:
     """The stored values that this rank will keep, or all if those are not one box."""
     part: torch.Tensor
-    if not isinstance(tensor, DTensor) or not tensor.ndim:
-        part = file.get_tensor(name)
-    elif (sharding := any_sharding_of(tensor)) is None:
+    if (
+        not isinstance(tensor, DTensor)
+        or not tensor.ndim
+        or (sharding := any_sharding_of(tensor)) is None
+    ):
         part = file.get_tensor(name)
     elif compat.local_tensor(tensor).numel():
         part = file.get_slice(name)[tuple(slice(each.start, each.stop) for each in sharding.box)]
