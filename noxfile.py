@@ -44,9 +44,12 @@ END_TO_END = [
     *(
         ROOT / "tests" / f"test_{name}.py"
         for name in (
+            "checked_pretrained",
             "demo",
+            "demo_checkpoints",
             "fine_tuning",
             "huggingface",
+            "huggingface_saves",
             "manual_commands",
             "manual_python",
             "reshard_two_hosts",
@@ -142,8 +145,9 @@ def torchrec(session: nox.Session) -> None:
 @nox.session
 def huggingface(session: nox.Session) -> None:
     """Test the Hugging Face adapter alone; `end_to_end` includes it. Arguments go to pytest."""
-    prepare(session, "pytest", "pytest-timeout", "transformers", "peft", "accelerate")
-    files = [ROOT / "tests" / name for name in ("test_huggingface.py", "test_fine_tuning.py")]
+    prepare_tests(session)
+    names = ("huggingface", "huggingface_saves", "checked_pretrained", "fine_tuning")
+    files = [ROOT / "tests" / f"test_{name}.py" for name in names]
     session.run(BIN / "pytest", *files, *session.posargs)
 
 
