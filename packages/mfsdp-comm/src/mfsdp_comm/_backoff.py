@@ -1,7 +1,10 @@
 """How a rank waits for something that it has to poll."""
 
+import contextvars
 import os
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -9,6 +12,16 @@ from mfsdp_comm._compat import timeout_seconds
 
 _LONGEST_SLEEP = 0.005
 _CHECK_INTERVAL = 0.25
+
+_T = TypeVar("_T")
+_checks: contextvars.ContextVar[tuple[Callable[[], None], ...]] = contextvars.ContextVar("checks")
+
+
+def call_with_check(check: Callable[[], None], action: Callable[[], _T]) -> _T:
+    """Run `action`. While it waits for a peer, call `check` a few times a second; it may raise."""
+    context = contextvars.copy_context()
+    context.run(_checks.set, (*_checks.get(()), check))
+    return context.run(action)
 
 
 class Backoff:
@@ -38,6 +51,8 @@ class Backoff:
         if self.waited < self._next_check:
             return False
         self._next_check = self.waited + _CHECK_INTERVAL
+        for check in _checks.get(()):
+            check()
         return True
 
     def expired_timeout(self) -> float | None:

@@ -85,8 +85,10 @@ def _open_shared(request: _Request, made: list[Backend]) -> Backend:
 
 def _check_shared(group: dist.ProcessGroup) -> None:
     """Drop the shared backends that no longer work, here or on a peer."""
+    # In an `Opening` a peer may drop out, and a wait for it would break a backend that is in use.
+    asks_peers = control_group(group).stand_in is None
     for request, backend in _shared.copy().items():
-        if request.group is group and backend.usable:
+        if request.group is group and backend.usable and asks_peers:
             # A peer that has moved on to training is named here; a vote would wait for it.
             with contextlib.suppress(PeerLeftError):
                 backend.exchange(b"", tag="setting up another user of the backend")

@@ -11,13 +11,24 @@ import torch.distributed as dist
 
 from mfsdp_comm import _errors
 from mfsdp_comm._backend import Backend
-from mfsdp_comm._backoff import Backoff
-from mfsdp_comm._control.group import control_group
+from mfsdp_comm._backoff import Backoff, call_with_check
+from mfsdp_comm._control.decision import Decision
+from mfsdp_comm._control.group import abandon, control_group
+from mfsdp_comm._control.opening import Opening
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._masks import digest_of
 from mfsdp_comm._operation import make_header
 
-__all__ = ["Control", "GroupChannel", "first_difference", "name_ranks"]
+__all__ = [
+    "Control",
+    "Decision",
+    "GroupChannel",
+    "Opening",
+    "abandon",
+    "call_with_check",
+    "first_difference",
+    "name_ranks",
+]
 
 _T = TypeVar("_T")
 
@@ -61,6 +72,14 @@ class GroupChannel:
                     raise CommunicationError(
                         f"Timed out waiting for {ranks} in {tag}, after {timeout:g} s."
                     )
+
+    def watch(self, action: Callable[[], _T], tag: str) -> _T:
+        """Run `action`, whose waits on other channels raise at any rank's fault on this one."""
+        return call_with_check(lambda: self._channel.raise_if_lost_or_aborted(tag.encode()), action)
+
+    def new_decision(self) -> Decision:
+        """Local. Every rank must ask between the same two exchanges, and at most once."""
+        return self._control.new_decision(self._channel)
 
     def abort(self, reason: str) -> None:
         """Break the channel, so that peers waiting for this rank raise with `reason`."""

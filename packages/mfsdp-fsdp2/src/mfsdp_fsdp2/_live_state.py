@@ -105,6 +105,8 @@ class StateToTransfer:
         self._parameters = dict(model.named_parameters())
         self._targets, self._device = targets, device
         self._updates: list[Callable[[], object]] = []
+        self._gradients = [(each, each.grad) for each in self._parameters.values()]
+        self._states = [{p: dict(own) for p, own in each.state.items()} for each in optimizers]
 
     def allocate(self, manifest: Manifest, role: Role) -> None:
         self._role, is_member = role, role.is_member
@@ -129,6 +131,20 @@ class StateToTransfer:
     def commit(self) -> None:
         for update in self._updates:
             update()
+
+    def roll_back(self) -> None:
+        """Call once the parameters have their old layout again.
+
+        The rest of `commit` is for ranks outside the old mesh, and harmless while they stay there.
+        """
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        for optimizer, state in zip(self._optimizers, self._states, strict=True):
+            for parameter in optimizer.state.keys() - state.keys():
+                del optimizer.state[parameter]
+            for parameter, entries in state.items():
+                optimizer.state[parameter].clear()
+                optimizer.state[parameter].update(entries)
 
     def _load_modules(self, manifest: Manifest) -> None:
         buffers = dict(self._model.named_buffers(remove_duplicate=False))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from mfsdp_layout import Placement
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,10 +21,12 @@ from ._runtime.hooks import idle_units
 from ._runtime.runtime import locate, run_for, runtime_spanning
 from ._setup.groups import meta_group
 from ._setup.managed_modules import ParameterInfo, placements_by_name
+from ._state.gradient import Gradient, GradientState
 from ._state.group import Group
 from ._state.parameter import ManagedParameter
 from ._state.strategy import SPREAD
 from ._state.unit import Unit
+from ._tensor import become
 
 __all__ = ["Relayout"]
 
@@ -38,7 +41,8 @@ class _Move:
 class Relayout:
     """Every rank calls the methods in this order, and goes on only if all have succeeded.
 
-    Until `commit`, the model and its optimizers mean exactly what they meant before.
+    Until `commit`, and after `roll_back`, the model and its optimizers mean exactly what they meant
+    before.
     """
 
     def __init__(
@@ -67,6 +71,7 @@ class Relayout:
                 raise ValueError(f"The model is on {unit.mesh.device}, the new mesh is {mesh}.")
         self._plans = [(unit, group, self._parameter_infos(group)) for unit, group in groups]
         self.is_member = any(unit.mesh.axes for unit in self._units)
+        self._reduces = any(each.state is not GradientState.REDUCED for each in self._gradients())
 
     def facts(self) -> list[str]:
         """What must be equal on all ranks, in words."""
@@ -88,14 +93,35 @@ class Relayout:
         meshes = [self._mesh] if self._mesh else [unit.mesh.mesh for unit in self._units]
         return list(dict.fromkeys(r for mesh in meshes for r in mesh.mesh.flatten().tolist()))
 
-    def finish_step(self) -> Manifest:
-        """Reduce waiting gradients, and describe the state. Collective over the old mesh."""
-        for unit in self._units:
-            run_for(unit, unit.reshard)
-        for runtime, root in dict.fromkeys(map(locate, self._units)):
-            runtime.run(root, root.complete_gradients)
+    def finish_step(self) -> None:
+        """Free gathered weights, and reduce waiting gradients. Collective over the old mesh."""
+        self._finish_step()
+
+    def catch_up(self, error: BaseException) -> None:
+        """Do what `error` kept this rank from doing of `finish_step`, or else release its peers."""
+        try:
+            if self._reduces and any(each.is_lost for each in self._gradients()):
+                raise RuntimeError(
+                    "A reduction of waiting gradients was cut short, which lost them and broke the "
+                    "model's backend. Weights and optimizer state are intact. Clear the gradients, "
+                    "then call reshard with a mesh, old or new, to open another backend. The cause "
+                    f"was {type(error).__name__}: {error}"
+                ) from error
+            self._finish_step()
+        except BaseException:
+            for _, root in map(locate, self._units if self._reduces else ()):
+                root.abort(f"{type(error).__name__}: {error}")
+            raise
+
+    def describe(self) -> Manifest:
         with compat.NoGradGuard():
             return describe(self._model, self._optimizers)
+
+    def process_groups(self) -> list[dist.ProcessGroup]:
+        """Those on which `connect` opens backends."""
+        if self._mesh is None or self._mesh.get_coordinate() is None:
+            return []
+        return self._mesh.get_all_groups()
 
     def connect(self) -> bool:
         """Open backends and plan layouts, on the new mesh. Returns whether this rank joins it."""
@@ -138,6 +164,8 @@ class Relayout:
             device = self._units[0].mesh.device
             self._state = StateToTransfer(self._model, self._optimizers, targets, device)
             self._state.allocate(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
+        self._old_rows = [(old, old.local) for move in self._moves for old in move.old.parameters]
+        self._old_units = [(unit, dict(vars(unit))) for unit in self._units]
         return self._state.source, self._state.destination
 
     def commit(self) -> None:
@@ -155,6 +183,26 @@ class Relayout:
             for unit in self._units:
                 runtime.renew_root(unit, unit.root.waits)
             self._state.commit()
+
+    def roll_back(self) -> None:
+        """Undo all or any part of `commit`. Local."""
+        with compat.NoGradGuard():
+            for old, local in self._old_rows:
+                old.sharded.grad = None
+                become(old.sharded, old.wrap(local))
+                old.note_conversion()
+            for unit, fields in self._old_units:
+                vars(unit).update(fields)
+            self._state.roll_back()
+
+    def _finish_step(self) -> None:
+        for unit in self._units:
+            run_for(unit, unit.reshard)
+        for runtime, root in dict.fromkeys(map(locate, self._units)):
+            runtime.run(root, root.complete_gradients)
+
+    def _gradients(self) -> list[Gradient]:
+        return [gradient for unit in self._units for gradient in unit.gradients()]
 
     def _name(self, parameter: ManagedParameter) -> str:
         if id(parameter.sharded) not in self._names:

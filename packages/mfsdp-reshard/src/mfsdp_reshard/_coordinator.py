@@ -16,10 +16,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from mfsdp_comm import CommunicationError
-from mfsdp_comm.control import GroupChannel
+from mfsdp_comm.control import Decision, GroupChannel
 
 from . import _compat as compat
-from ._errors import LayoutError, ReshardError, by_rank
+from ._errors import LayoutError, ReshardError, by_rank, reason_for
 from ._metadata_cache import MetadataCache
 from ._outboxes import Outboxes
 
@@ -27,7 +27,6 @@ T = TypeVar("T")
 
 _TAG = "resharding"
 _UNANSWERED_TAG = 1
-_MAX_REASON_CHARACTERS = 2000
 # Up to this size, a group connects all its ranks once. Larger ones connect what each plan needs.
 _ALWAYS_CONNECTED = 8
 
@@ -38,8 +37,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited.extend(_coordinators.values()))
 
 
-def coordinator_of(group: dist.ProcessGroup | None) -> "Coordinator":
-    """The coordinator of `group`, by default the world. Collective."""
+def live_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    """`group`, by default the world."""
     if not dist.is_initialized():
         raise ReshardError("There is no process group. Call init_process_group first.")
     group = dist.group.WORLD if group is None else group
@@ -48,6 +47,12 @@ def coordinator_of(group: dist.ProcessGroup | None) -> "Coordinator":
             f"group must be a live process group that rank {dist.get_rank()} belongs to, not "
             f"{group!r}. Ranks outside a group make no call."
         )
+    return group
+
+
+def coordinator_of(group: dist.ProcessGroup | None) -> "Coordinator":
+    """The coordinator of `group`, by default the world. Collective."""
+    group = live_group(group)
     for known, coordinator in _coordinators.copy().items():
         if compat.is_destroyed(known) or (known is group and not coordinator.usable):
             coordinator.close()
@@ -78,6 +83,8 @@ class Coordinator:
         self.outboxes = Outboxes()
         self.cpu_group: dist.ProcessGroup | None = None
         """Carries CPU tensors, after `connect`."""
+        self.before_voting: Callable[[], None] | None = None
+        """Runs after each vote's action, and counts as part of it."""
         self._peers: set[int] = set()  # Those that it reaches.
         self._connected_plans: set[str] = set()
         self._closed = False
@@ -96,12 +103,14 @@ class Coordinator:
         with self.abort_on_error():
             try:
                 result, shared = action()
+                if self.before_voting is not None:
+                    self.before_voting()
                 ballot = json.dumps([stage, None, shared])
             except Exception as error:
                 if self._closed:
                     raise
                 failure = error
-                ballot = json.dumps([stage, isinstance(error, LayoutError), _reason(error)])
+                ballot = json.dumps([stage, isinstance(error, LayoutError), reason_for(error)])
             ballots = [json.loads(each) for each in self.exchange(ballot.encode())]
         try:
             self._count(stage, ballots, failure)
@@ -113,6 +122,22 @@ class Coordinator:
         """Every rank's payload."""
         with self.abort_on_error():
             return self._channel.exchange(payload, tag=_TAG)
+
+    def new_decision(self) -> Decision:
+        """Local. Every rank must ask between the same two votes, and at most once."""
+        return self._channel.new_decision()
+
+    def decide(self, decision: Decision) -> None:
+        """Consent, and wait for the answer. If this raises, `settle` tells what it is."""
+        decision.consent()
+        self.wait_for(set(range(len(self.global_ranks))) - {self.rank}, decision.is_made)
+        if not decision.settle():
+            # The rank that said no gives its reason when it aborts.
+            self.wait_for([], lambda: False)
+
+    def watch(self, action: Callable[[], T]) -> T:
+        """Run `action`, whose waits on other groups raise once a rank has aborted or died."""
+        return self._channel.watch(action, _TAG)
 
     def connect(self, plan: str, peers: Iterable[int]) -> None:
         """Have `cpu_group` reach the `peers` that this rank has in `plan`. Collective."""
@@ -154,14 +179,15 @@ class Coordinator:
             ) from error
 
     @contextlib.contextmanager
-    def abort_on_interrupt(self) -> Iterator[None]:
-        """Around a whole call, whose errors all ranks raise together, but not its interrupts."""
+    def abort_unless_agreed(self) -> Iterator[None]:
+        """Around a whole call. All ranks raise a `ReshardError` together, but no other error."""
         try:
             yield
-        except BaseException as error:
-            if not isinstance(error, Exception) and not self._closed:
-                self._abort(error)
+        except ReshardError:
             raise
+        except BaseException:
+            with self.abort_on_error():
+                raise
 
     def close(self) -> None:
         self._closed = True
@@ -173,9 +199,9 @@ class Coordinator:
 
     def _abort(self, error: BaseException) -> str:
         """Wake every peer that waits for us, and return the first reason that any rank gave."""
-        reason = f"rank {self.global_ranks[self.rank]}: {_reason(error)}"
+        reason = f"rank {self.global_ranks[self.rank]}: {reason_for(error)}"
         reason = self._channel.first_failure(reason)
-        self._channel.abort(_reason(error))
+        self._channel.abort(reason_for(error))
         # Gloo has no abort, but a wait that times out closes all of the group's connections.
         gloo: Any = self.cpu_group
         for peer in self._peers:
@@ -205,8 +231,3 @@ class Coordinator:
             raise ReshardError(
                 f"Failed while {stage}; the source is unchanged.{reasons}"
             ) from failure
-
-
-def _reason(error: BaseException) -> str:
-    text = str(error) if isinstance(error, LayoutError) else f"{type(error).__name__}: {error}"
-    return text[:_MAX_REASON_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 _SPELLED_OUT = 6
+_MAX_REASON_CHARACTERS = 2000
 
 
 class ReshardError(RuntimeError):
@@ -11,6 +12,17 @@ class ReshardError(RuntimeError):
 
 class LayoutError(ReshardError, ValueError):
     """The request was refused, on every rank, before anything moved."""
+
+
+class InterruptError(ReshardError):
+    """Stands for what a signal handler has raised, until the ranks have been told."""
+
+
+def reason_for(error: BaseException) -> str:
+    """What other ranks are told of `error`."""
+    is_worded = isinstance(error, LayoutError | InterruptError)
+    text = str(error) if is_worded else f"{type(error).__name__}: {error}"
+    return text[:_MAX_REASON_CHARACTERS].encode(errors="backslashreplace").decode()
 
 
 def some(items: Iterable[str]) -> str:

@@ -8,15 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
+from mfsdp_comm.control import Opening
 from mfsdp_layout import Placement
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from ._coordinator import Coordinator, coordinator_of
+from ._coordinator import Coordinator
 from ._errors import LayoutError, by_rank
 from ._progress import Progress
 from ._report import Report
+from ._transaction import Prepared, all_or_nothing
 from ._transfer import DEFAULT_STAGING_BYTES, transfer
 
 if TYPE_CHECKING:
@@ -42,9 +44,9 @@ def reshard(
     along, and the user's objects stay valid. `placement` may be a dictionary by parameter name.
     What is left out stays as it is.
 
-    If it raises, it does so on every rank, and the model trains on as before.
+    After an error, every rank raises and the model trains on as before. So it is after a signal
+    whose handler raises, except in the last moments: then every rank has the new layout first.
     """
-    coordinator = coordinator_of(group)
 
     def check() -> "Relayout":
         from mfsdp_fsdp2.relayout import Relayout  # an extra of this package
@@ -54,26 +56,48 @@ def reshard(
             raise ValueError(f"optimizer must be a torch optimizer, or several: {optimizer!r}.")
         return Relayout(model, optimizers, mesh, placement)
 
-    with coordinator.abort_on_interrupt():
+    def prepare(coordinator: Coordinator) -> Prepared:
         move = coordinator.vote("checking the request", _refusing(check))
         leader = _agree(coordinator, move)
-        manifest = _share(
-            coordinator, leader, coordinator.vote("finishing the step", _refusing(move.finish_step))
-        )
-        _, joining = coordinator.poll(
-            "connecting the new mesh", _refusing(lambda: (None, move.connect()))
-        )
+        _finish_step(coordinator, move)
+        own = coordinator.vote("reading the state", _refusing(move.describe))
+        manifest = _share(coordinator, leader, own)
+        anyone_joins = _connect(coordinator, move)
         source, destination = coordinator.vote(
             "allocating the new shards",
-            _refusing(lambda: move.allocate(manifest, coordinator.rank == leader, any(joining))),
+            _refusing(lambda: move.allocate(manifest, coordinator.rank == leader, anyone_joins)),
         )
-        # It ends in the last vote: past it, nothing can fail.
         report = transfer(
             source, destination, group=group, staging_bytes=staging_bytes, progress=progress
         )
-    move.commit()
-    coordinator.release()
-    return report
+        return Prepared(report, move.commit, move.roll_back)
+
+    return all_or_nothing(group, prepare)
+
+
+def _finish_step(coordinator: Coordinator, move: "Relayout") -> None:
+    """The old model stays usable only if all ranks do this or none, so none may stop halfway."""
+    decision = coordinator.new_decision()
+    try:
+        coordinator.decide(decision)
+        move.finish_step()
+    except BaseException as error:
+        if decision.settle():
+            move.catch_up(error)
+        raise
+
+
+def _connect(coordinator: Coordinator, move: "Relayout") -> bool:
+    """Open the new mesh's backends. Returns whether any rank joins."""
+    groups = coordinator.vote("finding the new mesh's groups", _refusing(move.process_groups))
+    opening = coordinator.watch(lambda: Opening(groups))
+    _, numbers = coordinator.poll("numbering channels", lambda: (None, opening.last_number))
+    coordinator.vote("making channels", lambda: opening.reserve(max(numbers)))
+    _, joining = coordinator.poll(
+        "connecting the new mesh",
+        _refusing(lambda: (None, coordinator.watch(lambda: opening.run(move.connect)))),
+    )
+    return any(joining)
 
 
 def _refusing(action: Callable[[], T]) -> Callable[[], T]:

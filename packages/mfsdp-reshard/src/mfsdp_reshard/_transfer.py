@@ -51,7 +51,7 @@ def transfer(
     after which the destination holds arbitrary values. The source is never altered.
     """
     coordinator = coordinator_of(group)
-    with coordinator.abort_on_interrupt():
+    with coordinator.abort_unless_agreed():
         earlier, stage = set(coordinator.plans), "starting a transfer"
         call, plan = _agree(coordinator, stage, source, destination, staging_bytes, progress)
         report = _move(coordinator, plan, call, progress)
@@ -69,7 +69,7 @@ def plan_transfer(
 ) -> "TransferPlan":
     """Check and plan a `transfer` without moving anything. Collective."""
     coordinator = coordinator_of(group)
-    with coordinator.abort_on_interrupt():
+    with coordinator.abort_unless_agreed():
         stage = "starting to plan a transfer"
         _, plan = _agree(coordinator, stage, source, destination, staging_bytes, False)
     return TransferPlan(coordinator.group, plan)
@@ -96,7 +96,7 @@ class TransferPlan:
             _require_as_planned("destination", call.destination.manifest, planned.destination)
             return call, [call.accelerator, self._plan.digest]
 
-        with coordinator.abort_on_interrupt():
+        with coordinator.abort_unless_agreed():
             call, answers = coordinator.poll("starting a kept plan", check)
             digests = dict(
                 zip(coordinator.global_ranks, (digest for _, digest in answers), strict=True)

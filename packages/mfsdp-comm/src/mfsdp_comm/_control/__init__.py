@@ -7,5 +7,7 @@ Its ranks form a tree, so each has at most five connections at any world size. L
     link        messages to and from one neighbour in the tree
     monitor     a thread that spreads the news of faults, even while its rank is busy or stuck
     channel     one sequence of collectives over the tree
+    decision    a yes or no that is the same on every rank, wherever a fault lands
     group       the control group of each process group, which hands out channels
+    opening     channels on which backends open as a step that any rank may drop out of
 """

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import contextvars
 import os
 import threading
 from collections import Counter
@@ -15,10 +16,16 @@ from mfsdp_comm import _compat as compat
 from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._control.address import Endpoint
 from mfsdp_comm._control.channel import Channel, neighbours
+from mfsdp_comm._control.decision import Decision
 from mfsdp_comm._control.link import Link
 from mfsdp_comm._control.monitor import Monitor
 from mfsdp_comm._control.rendezvous import Rendezvous, could_not_connect
 from mfsdp_comm._errors import CommunicationError, list_by_rank
+
+#: Within an `Opening`, the channels that take the place of the common ones.
+stand_in_channels: contextvars.ContextVar[dict["ControlGroup", Channel]] = contextvars.ContextVar(
+    "stand_in_channels"
+)
 
 
 class ControlGroup:
@@ -35,11 +42,17 @@ class ControlGroup:
         alone = group.size() == 1 or compat.is_fake(group)
         self._monitor = None if alone else Monitor(group.rank(), self._connect_tree)
         self._common: Channel | None = None
-        self._last_number = -1
+        self.last_number = -1  # of the odd ones
         self._issue_marks: Counter[str] = Counter()  # by device type
+
+    @property
+    def stand_in(self) -> Channel | None:
+        return stand_in_channels.get({}).get(self)
 
     def common_channel(self) -> Channel:
         """Each rank meets a failure of this channel once, and then gets the next."""
+        if self.stand_in is not None:
+            return self.stand_in
         if self._common is None or not self._common.usable:
             number = 0 if self._common is None else self._common.number + 2
             self._common = Channel(self.group, self._monitor, number)
@@ -47,14 +60,30 @@ class ControlGroup:
 
     def abort(self, reason: str) -> None:
         """Break the common channel, unless it has just failed, so that waiting peers raise."""
-        (self._common or self.common_channel()).leave(reason)
+        (self.stand_in or self._common or self.common_channel()).leave(reason)
 
     def new_channel(self) -> Channel:
         """Collective, on the common channel."""
         # After an interrupt, some ranks may have counted a channel that others have not.
-        numbers = self.common_channel().exchange(b"%d" % self._last_number, b"opening a channel")
-        self._last_number = max(map(int, set(numbers))) + 2
-        return Channel(self.group, self._monitor, self._last_number)
+        numbers = self.common_channel().exchange(b"%d" % self.last_number, b"opening a channel")
+        return self.channel_after(max(map(int, set(numbers))))
+
+    def channel_after(self, last_number: int) -> Channel:
+        """A new channel, given a number that no rank's `last_number` exceeds."""
+        self.last_number = last_number + 2
+        return Channel(self.group, self._monitor, self.last_number)
+
+    def new_decision(self, channel: Channel) -> Decision:
+        """Ranks get the same one if they have finished as many rounds on `channel`."""
+        prefix = f"decision/{channel.number}/{channel.rounds}"
+        store = None if self._store is None else compat.PrefixStore(prefix, self._store)
+        return Decision(store, self.group.size())
+
+    def abandon(self, reason: str) -> None:
+        """Break the common channel without waiting. Ranks yet to connect hear of it later."""
+        if self._monitor is not None:
+            self._monitor.start()
+        self.common_channel().leave(reason)
 
     def mark_issue(self, device_type: str) -> None:
         """Call before and after issuing a torch collective. An odd count shows one cut short."""
@@ -150,12 +179,21 @@ _inherited: list[ControlGroup] = []
 
 def control_group(group: dist.ProcessGroup) -> ControlGroup:
     """Collective the first time, when it connects the ranks."""
+    control = _find_or_make(group)
+    control.wait_until_connected()
+    return control
+
+
+def abandon(group: dist.ProcessGroup, reason: str) -> None:
+    """Stay out of the next piece of work by the ranks of `group`. They raise with `reason`."""
+    _find_or_make(group).abandon(reason)
+
+
+def _find_or_make(group: dist.ProcessGroup) -> ControlGroup:
     for known in list(_groups):
         if compat.is_destroyed(known) and (stale := _groups.pop(known, None)):
             stale.close()
-    control = _groups.get(group) or _groups.setdefault(group, ControlGroup(group))
-    control.wait_until_connected()
-    return control
+    return _groups.get(group) or _groups.setdefault(group, ControlGroup(group))
 
 
 @atexit.register

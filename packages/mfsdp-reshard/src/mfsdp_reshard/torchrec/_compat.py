@@ -106,7 +106,7 @@ def become(old: Any, new: Any) -> None:
     """Give `old` the state of `new`. It and its optimizer stay the objects that the user holds."""
     previous = vars(old)
     for name, ours in vars(new).items():
-        if name.endswith("_hooks") and isinstance(ours, dict):
+        if _is_hook_table(name, ours):
             # TorchRec's own hooks come first, and refer to their module. The rest are the user's.
             hooks = previous[name]
             merged = [*ours.items(), *list(hooks.items())[len(ours) :]]
@@ -130,6 +130,26 @@ def become(old: Any, new: Any) -> None:
     previous.clear()
 
 
+class Snapshot:
+    """All that `become` and `set_plan` change. It copies no tensor."""
+
+    def __init__(self, model: Any, modules: list[Any]) -> None:
+        self._attributes = [(module, vars(module)) for module in modules]
+        tables = [vars(model)]
+        for module, attributes in self._attributes:
+            tables += [attributes, vars(module._optim)]
+            tables += [each for name, each in attributes.items() if _is_hook_table(name, each)]
+            tables += [group for _, each in module._optim._optims for group in each.param_groups]
+        self._contents = [(table, table.copy()) for table in tables]
+
+    def restore(self) -> None:
+        for table, contents in self._contents:
+            table.clear()
+            table.update(contents)
+        for module, attributes in self._attributes:
+            module.__dict__ = attributes
+
+
 class _Uninitialized(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """Skips random fills, which are most of a build and would advance the user's generator.
 
@@ -144,6 +164,10 @@ class _Uninitialized(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         if func is torch.Tensor.uniform_:
             return args[0]
         return func(*args, **(kwargs or {}))
+
+
+def _is_hook_table(name: str, value: Any) -> bool:
+    return name.endswith("_hooks") and isinstance(value, dict)
 
 
 def _pools(module: Any) -> bool:

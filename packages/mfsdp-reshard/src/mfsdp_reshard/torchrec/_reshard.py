@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from .._coordinator import Coordinator, coordinator_of
+from .._coordinator import Coordinator
 from .._errors import LayoutError, by_rank
 from .._progress import Progress
 from .._report import Report
+from .._transaction import Prepared, all_or_nothing
 from .._transfer import DEFAULT_STAGING_BYTES, transfer
 from . import _compat as compat
 from ._changes import Change, outline, read_changes
@@ -23,9 +24,17 @@ def reshard(
     `plan` is a `ShardingPlan`, or `{module path: {table: sharding}}` for just the tables that
     change. A sharding is a `ParameterSharding` or the likes of `table_wise(rank=1)`. Weights,
     fused optimizer state and learning rates go along. If any rank fails, all raise and the model
-    is as it was. The other arguments are those of `transfer`.
+    is as it was. Signals are treated as in `mfsdp_reshard.reshard`. The other arguments are those
+    of `transfer`.
     """
-    coordinator = coordinator_of(_group_of(model))
+    return all_or_nothing(
+        _group_of(model), lambda ranks: _prepare(ranks, model, plan, staging_bytes, progress)
+    )
+
+
+def _prepare(
+    coordinator: Coordinator, model: Any, plan: Any, staging_bytes: int, progress: Progress
+) -> Prepared:
     changes, metadata = _agree(coordinator, model, plan)
 
     def build() -> tuple[list[Any], Sides]:
@@ -42,22 +51,22 @@ def reshard(
         for each in sides.merges:
             each.apply()
 
-    with coordinator.abort_on_interrupt():
-        modules, sides = coordinator.vote("building the new TorchRec modules", build)
-        report = transfer(
-            sides.source,
-            sides.destination,
-            group=coordinator.group,
-            staging_bytes=staging_bytes,
-            progress=progress,
-        )
-        coordinator.release()
-        coordinator.vote("merging optimizer state", merge)
-    for change, new in zip(changes, modules, strict=True):
-        compat.become(change.module, new)
-    # A new dictionary, because the old one is the user's: it may be how they mean to go back.
-    compat.set_plan(model, dict(model.plan.plan) | {c.path: c.plan for c in changes})
-    return report
+    def commit() -> None:
+        for change, new in zip(changes, modules, strict=True):
+            compat.become(change.module, new)
+        # A new dictionary, because the old one is the user's: it may be how they mean to go back.
+        compat.set_plan(model, dict(model.plan.plan) | {c.path: c.plan for c in changes})
+
+    modules, sides = coordinator.vote("building the new TorchRec modules", build)
+    report = transfer(
+        sides.source,
+        sides.destination,
+        group=coordinator.group,
+        staging_bytes=staging_bytes,
+        progress=progress,
+    )
+    coordinator.vote("merging optimizer state", merge)
+    return Prepared(report, commit, compat.Snapshot(model, [c.module for c in changes]).restore)
 
 
 def _group_of(model: Any) -> Any:
