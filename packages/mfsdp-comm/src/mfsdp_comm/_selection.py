@@ -193,12 +193,24 @@ def _open_exactly(request: _Request, made: list[Backend]) -> Backend:
         try:
             backend._open()
         except Exception as error:
-            _vote(request, channel, backend._fail(error))
+            _report_failure(request, channel, backend._fail(error))
         _vote(request, channel, None)
     except Exception:
         backend.close()
         raise
     return backend
+
+
+def _report_failure(request: _Request, channel: Channel, error: Exception) -> None:
+    try:
+        _vote(request, channel, error)
+    except CommunicationError as failure:
+        if isinstance(failure, SelectionError) or isinstance(error, CommunicationError):
+            raise
+        # The peers were still inside `_open`, so the vote could only say that they disagree.
+        raise CommunicationError(
+            f"Cannot open the backend {_label(request.wanted)}: {_errors.describe(error)}"
+        ) from error
 
 
 def _construct(request: _Request) -> Backend:
