@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import mfsdp_reshard
 import torch
@@ -15,6 +16,8 @@ from interrupting import COMM, ENGINE
 from mfsdp_reshard import ReshardError
 
 RESHARD = str(Path(mfsdp_reshard.__file__).parent)
+IS_WHOLE = bool(os.environ.get("MFSDP_WHOLE_SWEEP"))
+SWEEP_SECONDS = 3600 if IS_WHOLE else 280
 PROMPT_SECONDS = 20  # Far below the process group's timeout, and enough on a busy machine.
 
 
@@ -65,6 +68,40 @@ def attempt(call):
         outcome = type(error), str(error)
     assert time.monotonic() - start < PROMPT_SECONDS
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return outcome
+
+
+@contextlib.contextmanager
+def failing(owner, name, call, fault):
+    """Have `fault` happen before the call with that number, or after the first if it is 0."""
+    real, calls = getattr(owner, name), []
+
+    def stand_in(*arguments, **options):
+        calls.append(None)
+        if len(calls) == call:
+            fault()
+        result = real(*arguments, **options)
+        if (call, len(calls)) == (0, 1):
+            fault()
+        return result
+
+    with mock.patch.object(owner, name, stand_in):
+        yield
+
+
+def fail_at(job, stage, fault, culprits):
+    """`stage` is the first three arguments of `failing`. Returns what `attempt` does."""
+    fired = []
+
+    def happen():
+        fired.append(None)
+        FAULTS[fault][0]()
+
+    is_culprit = dist.get_rank() in culprits
+    with raising_handlers(), failing(*stage, happen) if is_culprit else contextlib.nullcontext():
+        outcome = attempt(job.reshard)
+    assert bool(fired) == is_culprit
+    check_outcome(outcome, fault, is_culprit, job.is_new)
     return outcome
 
 
@@ -120,7 +157,7 @@ def sweep(new_job, fault, culprits, sample, wanted=lambda file, function: True):
     counts = everyones(lister.counts)[culprits[0]]
     lines = [line for line in counts if wanted(Path(line[0]).name, line[3])]
     moments = [(line, count) for line in lines for count in sorted({1, counts[line]})]
-    if not os.environ.get("MFSDP_WHOLE_SWEEP"):
+    if not IS_WHOLE:
         moments = random.Random(f"{fault}{culprits}").sample(moments, sample)
     outcomes = []
     for moment in moments:

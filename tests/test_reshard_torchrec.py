@@ -16,8 +16,10 @@ import manual
 import pytest
 import torch
 import torch.distributed as dist
+from mfsdp_comm.control import Decision
 from mfsdp_comm.testing import ranks
 from mfsdp_reshard import LayoutError, ReshardError
+from reshard_faults import SWEEP_SECONDS, fail_at, sweep
 from torch.multiprocessing.reductions import StorageWeakRef
 
 if importlib.util.find_spec("torchrec") is None:
@@ -273,6 +275,72 @@ def faults():
 
 def test_after_a_refusal_or_a_failure_the_model_trains_on_unchanged():
     ranks(2).run(faults)
+
+
+class Job:
+    """For `reshard_faults`. Its rates change each step, through the user's optimizer."""
+
+    def __init__(self):
+        start = ["2 columns", "rows", "replicated"]
+        self._model, self._twin = build(start), build(start)
+        self._calls = []
+        self._model.module.sparse.register_forward_hook(lambda *_: self._calls.append(None))
+        self._train(0)
+
+    @property
+    def is_new(self):
+        plans = (self._model.plan.plan["sparse"], self._model.module.sparse.module_sharding_plan)
+        [kind] = {plan["a"].sharding_type for plan in plans}
+        return kind == "table_wise"
+
+    def reshard(self):
+        move(self._model, a="table 1")
+
+    def go_on(self):
+        self._train(1)
+        if not self.is_new:
+            self.reshard()
+            self._train(2)
+
+    def _train(self, seed):
+        self._calls.clear()
+        for each in (self._model, self._twin):
+            for group in each.fused_optimizer.param_groups:
+                group["lr"] = 0.1 / (1 + seed)
+            each.fused_optimizer.step()  # which hands the rates to the kernels
+            step(each, seed)
+        assert len(self._calls) == 1
+        torch.testing.assert_close(whole(self._model), whole(self._twin))
+
+
+def fail_late():
+    for stage, fault, culprits, is_new in [
+        ((_compat, "build", 1), "SIGTERM", [0], False),
+        ((_compat, "become", 1), "memory", [1], False),
+        ((_compat, "become", 0), "memory", [0, 1], False),
+        ((_compat, "set_plan", 0), "interrupt", [0], False),
+        ((_compat, "become", 0), "SIGINT", [1], True),
+        ((Decision, "consent", 1), "memory", [0], False),
+        ((Decision, "settle", 1), "memory", [1], True),
+    ]:
+        job = Job()
+        fail_at(job, stage, fault, culprits)
+        assert job.is_new == is_new
+        job.go_on()
+
+
+def test_a_fault_in_the_commit_leaves_all_ranks_with_one_plan():
+    ranks(2).run(fail_late, timeout=200)
+
+
+def decides(file, function):
+    return file in ("_reshard.py", "_transaction.py") or function in ("become", "set_plan")
+
+
+@pytest.mark.timeout(SWEEP_SECONDS + 20)
+@pytest.mark.parametrize("fault", ["SIGINT", "interrupt"])
+def test_a_fault_at_any_line_of_the_commit(fault):
+    ranks(2).run(sweep, Job, fault, [1], 8, decides, timeout=SWEEP_SECONDS)
 
 
 def test_the_benchmark_runs_both_rivals():

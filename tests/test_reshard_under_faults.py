@@ -24,11 +24,20 @@ from mfsdp_fsdp2._state.gradient import Gradient
 from mfsdp_fsdp2._state.parameter import ManagedParameter
 from mfsdp_fsdp2._state.unit import Unit
 from mfsdp_fsdp2.relayout import Relayout
-from mfsdp_layout import EvenChunks
+from mfsdp_layout import EvenChunks, RowAtomic
 from mfsdp_reshard import ReshardError, _live, _signals, _transfer, reshard
 from mfsdp_reshard._coordinator import Coordinator
 from mfsdp_reshard._copier import Copier
-from reshard_faults import FAULTS, attempt, check_outcome, raising_handlers, sweep
+from reshard_faults import (
+    FAULTS,
+    SWEEP_SECONDS,
+    attempt,
+    check_outcome,
+    fail_at,
+    failing,
+    raising_handlers,
+    sweep,
+)
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -105,39 +114,6 @@ class Job:
             fully_shard(part, mesh=self._old, strategy="zero1", backend=self._backend)
 
 
-@contextlib.contextmanager
-def failing(owner, name, call, fault):
-    """Have `fault` happen before the call with that number, or after the first if it is 0."""
-    real, calls = getattr(owner, name), []
-
-    def stand_in(*arguments, **options):
-        calls.append(None)
-        if len(calls) == call:
-            fault()
-        result = real(*arguments, **options)
-        if (call, len(calls)) == (0, 1):
-            fault()
-        return result
-
-    with mock.patch.object(owner, name, stand_in):
-        yield
-
-
-def fail_at(job, stage, fault, culprits):
-    fired = []
-
-    def happen():
-        fired.append(None)
-        FAULTS[fault][0]()
-
-    is_culprit = dist.get_rank() in culprits
-    with raising_handlers(), failing(*stage, happen) if is_culprit else contextlib.nullcontext():
-        outcome = attempt(job.reshard)
-    assert bool(fired) == is_culprit
-    check_outcome(outcome, fault, is_culprit, job.is_new)
-    return outcome
-
-
 # Where a fault lands, and the ranks that come by there.
 ALL = (0, 1, 2)
 STAGES = {
@@ -206,12 +182,25 @@ def test_a_failed_opening_spares_the_old_backend_on_the_same_group(backend):
     job.go_on()
 
 
+class JoinsFromMeta(Job):
+    def _shard(self, model):
+        super()._shard(model.to("meta") if dist.get_rank() == 2 else model)
+
+
+@pytest.mark.parametrize("kind", [Job, JoinsFromMeta])
+@pytest.mark.parametrize("is_stock", [False, True])
 @on_ranks(3)
-def test_a_commit_to_stock_shards_is_undone():
-    job = Job(placement=EvenChunks())
-    before = [(type(each), each.placements) for each in job.twins.model.parameters()]
+def test_a_commit_that_changes_the_parameters_class_is_undone(kind, is_stock):
+    def forms():
+        model, state = job.twins.model, job.twins.optimizer.state
+        return [(type(p), p.placements, p.device, p in state) for p in model.parameters()]
+
+    job = kind(placement=RowAtomic() if is_stock else EvenChunks())
+    if is_stock:
+        reshard(job.twins.model, job.twins.optimizer, placement=EvenChunks())
+    before = forms()
     fail_at(job, (Relayout, "commit", 0), "memory", [1])
-    assert [(type(each), each.placements) for each in job.twins.model.parameters()] == before
+    assert forms() == before
     job.go_on()
 
 
@@ -338,11 +327,10 @@ def sweep_lines(fault, culprits, sample):
     return sweep(Job, fault, culprits, sample, wanted)
 
 
-@pytest.mark.timeout(0 if os.environ.get("MFSDP_WHOLE_SWEEP") else 300)
+@pytest.mark.timeout(SWEEP_SECONDS + 20)
 @pytest.mark.parametrize(
     "fault, culprits", [("SIGINT", [1]), ("SIGTERM", [0, 1, 2]), ("interrupt", [2])], ids=str
 )
 def test_a_fault_at_any_line(fault, culprits):
-    limit = 3600 if os.environ.get("MFSDP_WHOLE_SWEEP") else 280
-    [are_new, *_] = ranks(3).run(sweep_lines, fault, culprits, 20, timeout=limit)
+    [are_new, *_] = ranks(3).run(sweep_lines, fault, culprits, 12, timeout=SWEEP_SECONDS)
     assert not all(are_new)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-from . import _compat as compat
 from ._device.mesh import DataParallel, open_mesh, split_dims
 from ._live_state import Manifest, Role, StateToTransfer, describe
 from ._runtime.hooks import idle_units
@@ -29,6 +28,19 @@ from ._state.unit import Unit
 from ._tensor import become
 
 __all__ = ["Relayout"]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _in_engine(method: _Method) -> _Method:
+    """Without autograd or other threads. A failure resets nothing, so ranks stay alike."""
+
+    @functools.wraps(method)
+    def entered(self: Relayout, *arguments: Any) -> Any:
+        runtime, _ = locate(self._units[0])
+        return runtime.run(None, method, self, *arguments)
+
+    return cast(_Method, entered)
 
 
 @dataclass
@@ -113,9 +125,9 @@ class Relayout:
                 root.abort(f"{type(error).__name__}: {error}")
             raise
 
+    @_in_engine
     def describe(self) -> Manifest:
-        with compat.NoGradGuard():
-            return describe(self._model, self._optimizers)
+        return describe(self._model, self._optimizers)
 
     def process_groups(self) -> list[dist.ProcessGroup]:
         """Those on which `connect` opens backends."""
@@ -123,6 +135,7 @@ class Relayout:
             return []
         return self._mesh.get_all_groups()
 
+    @_in_engine
     def connect(self) -> bool:
         """Open backends and plan layouts, on the new mesh. Returns whether this rank joins it."""
         opened = functools.cache(self._open)
@@ -134,16 +147,16 @@ class Relayout:
         }
         loads: dict[DataParallel, list[float]] = {}
         self._moves = []
-        with compat.NoGradGuard():
-            for unit, group, infos in self._plans:
-                mesh = self._meshes[unit] if self._mesh else group.mesh
-                unit.settings.check_mesh(mesh.count(mesh.shard_dims))
-                moved = [replace(i, mesh=mesh).placed(i.placement, unit.settings) for i in infos]
-                new = meta_group(moved, loads.setdefault(mesh, []), unit.settings)
-                self._moves.append(_Move(unit, group, new))
+        for unit, group, infos in self._plans:
+            mesh = self._meshes[unit] if self._mesh else group.mesh
+            unit.settings.check_mesh(mesh.count(mesh.shard_dims))
+            moved = [replace(i, mesh=mesh).placed(i.placement, unit.settings) for i in infos]
+            new = meta_group(moved, loads.setdefault(mesh, []), unit.settings)
+            self._moves.append(_Move(unit, group, new))
         self._joins = not self.is_member and any(mesh.axes for mesh in self._meshes.values())
         return self._joins
 
+    @_in_engine
     def allocate(
         self, manifest: Manifest, leads: bool, anyone_joins: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -153,47 +166,46 @@ class Relayout:
         the ranks that join.
         """
         targets = {}
-        with compat.NoGradGuard():
-            for move in self._moves:
-                home = move.unit.settings.home(move.new.mesh.device)
-                for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
-                    local = torch.empty(new.local_shape, dtype=old.sharded.dtype, device=home)
-                    new.set_sharded(new.wrap(local))
-                    targets[self._name(old)] = new.sharded
-                move.new.main.pack()
-            device = self._units[0].mesh.device
-            self._state = StateToTransfer(self._model, self._optimizers, targets, device)
-            self._state.allocate(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
+        for move in self._moves:
+            home = move.unit.settings.home(move.new.mesh.device)
+            for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
+                local = torch.empty(new.local_shape, dtype=old.sharded.dtype, device=home)
+                new.set_sharded(new.wrap(local))
+                targets[self._name(old)] = new.sharded
+            move.new.main.pack()
+        device = self._units[0].mesh.device
+        self._state = StateToTransfer(self._model, self._optimizers, targets, device)
+        self._state.allocate(manifest, Role(self.is_member, leads, self._joins, anyone_joins))
         self._old_rows = [(old, old.local) for move in self._moves for old in move.old.parameters]
         self._old_units = [(unit, dict(vars(unit))) for unit in self._units]
         return self._state.source, self._state.destination
 
+    @_in_engine
     def commit(self) -> None:
         """Switch the user's objects to the new tensors. Local, and allocates nothing."""
-        with compat.NoGradGuard():
-            groups: dict[Unit, list[Group]] = {unit: [] for unit in self._units}
-            for move in self._moves:
-                for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
-                    new.take_over(old)
-                groups[move.unit].append(move.new)
-            for unit in self._units:
-                unit.move_to(self._meshes[unit], groups[unit])
-            # New roots, since all that ranks had agreed on may now concern other ranks.
-            runtime = runtime_spanning(self._units)
-            for unit in self._units:
-                runtime.renew_root(unit, unit.root.waits)
-            self._state.commit()
+        groups: dict[Unit, list[Group]] = {unit: [] for unit in self._units}
+        for move in self._moves:
+            for old, new in zip(move.old.parameters, move.new.parameters, strict=True):
+                new.take_over(old)
+            groups[move.unit].append(move.new)
+        for unit in self._units:
+            unit.move_to(self._meshes[unit], groups[unit])
+        # New roots, since all that ranks had agreed on may now concern other ranks.
+        runtime = runtime_spanning(self._units)
+        for unit in self._units:
+            runtime.renew_root(unit, unit.root.waits)
+        self._state.commit()
 
+    @_in_engine
     def roll_back(self) -> None:
         """Undo all or any part of `commit`. Local."""
-        with compat.NoGradGuard():
-            for old, local in self._old_rows:
-                old.sharded.grad = None
-                become(old.sharded, old.wrap(local))
-                old.note_conversion()
-            for unit, fields in self._old_units:
-                vars(unit).update(fields)
-            self._state.roll_back()
+        for old, local in self._old_rows:
+            old.sharded.grad = None
+            become(old.sharded, old.wrap(local))
+            old.note_conversion()
+        for unit, fields in self._old_units:
+            vars(unit).update(fields)
+        self._state.roll_back()
 
     def _finish_step(self) -> None:
         for unit in self._units:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mfsdp_comm.control import Decision, abandon, call_with_check
 
 from ._coordinator import Coordinator, coordinator_of, live_group
-from ._errors import ReshardError, reason_for
+from ._errors import InterruptError, ReshardError, reason_for
 from ._report import Report
 from ._signals import HeldSignals
 
@@ -40,23 +40,30 @@ class _Transaction:
         self._decision: Decision | None = None
 
     def run(self, prepare: Callable[[Coordinator], Prepared]) -> Report:
+        # Not `finally`: this way a clean-up that is cut short is tried a second time.
         try:
-            try:
-                self._signals.hold()
-                self._attempt(prepare)
-            except BaseException as error:
-                if not self._has_committed():
-                    self._give_up(reason_for(error))
-                # All ranks have switched, so an error can only be about waiting for that news.
-                if not isinstance(error, Exception):
-                    raise
-            assert self._prepared is not None
-            return self._prepared.report
-        finally:
-            self._prepared = None  # A traceback holds this object, and would hold the old shards.
-            if self._coordinator is not None:
-                self._coordinator.before_voting = None
-            self._signals.release()
+            report = self._change(prepare)
+            self._clean_up()
+        except BaseException:
+            self._clean_up()
+            raise
+        return report
+
+    def _change(self, prepare: Callable[[Coordinator], Prepared]) -> Report:
+        try:
+            self._signals.hold()
+            self._attempt(prepare)
+        except BaseException as error:
+            if self._coordinator is None:
+                self._stay_away(error)
+                raise
+            if self._decision is None or not self._decision.settle():
+                self._give_up(self._coordinator)
+            # All ranks have switched, so an error can only be about waiting for that news.
+            if not isinstance(error, Exception):
+                raise
+        assert self._prepared is not None
+        return self._prepared.report
 
     def _attempt(self, prepare: Callable[[Coordinator], Prepared]) -> None:
         # A peer that got the same signal a moment earlier will never come.
@@ -74,16 +81,22 @@ class _Transaction:
         self._coordinator.vote("starting to reshard", lambda: None)
         return self._coordinator
 
-    def _has_committed(self) -> bool:
-        return self._decision is not None and self._decision.settle()
-
-    def _give_up(self, reason: str) -> NoReturn:
-        """Undo the change, release the peers, and raise the error that is being handled."""
-        if self._coordinator is None:
+    def _stay_away(self, error: BaseException) -> None:
+        """Tell the peers of an error that came before this rank had met them."""
+        # Our other errors here say that the group is no use.
+        if isinstance(error, InterruptError) or not isinstance(error, ReshardError):
             with contextlib.suppress(ReshardError):
-                abandon(live_group(self._group), reason)
-            raise
-        with self._coordinator.abort_unless_agreed():
+                abandon(live_group(self._group), reason_for(error))
+
+    def _give_up(self, coordinator: Coordinator) -> NoReturn:
+        """Undo the change, release the peers, and raise the error that is being handled."""
+        with coordinator.abort_unless_agreed():
             if self._prepared is not None:
                 self._prepared.roll_back()
             raise
+
+    def _clean_up(self) -> None:
+        self._prepared = None  # A traceback holds this object, and would hold the old shards.
+        if self._coordinator is not None:
+            self._coordinator.before_voting = None
+        self._signals.release()

@@ -1,0 +1,43 @@
+"""A fault in `reshard` leaves the device's communicator, and so the model, usable."""
+
+import pytest
+from device_harness import device_mesh, on_devices
+from device_training import twins_on_device
+from fsdp_harness import Net
+from mfsdp_fsdp2.relayout import Relayout
+from mfsdp_reshard import reshard
+from mfsdp_reshard._mover import Mover
+from reshard_faults import fail_at
+
+
+class Job:
+    def __init__(self):
+        self.twins = twins_on_device(lambda: Net(1), strategy="zero1").train(1)
+        self.twins.backward()
+
+    @property
+    def is_new(self):
+        return self.twins.model.head.weight.device_mesh.ndim == 2
+
+    def reshard(self):
+        reshard(self.twins.model, self.twins.optimizer, device_mesh(2, 1), staging_bytes=4096)
+
+
+@pytest.mark.parametrize(
+    "stage, fault",
+    [
+        ((Relayout, "finish_step", 1), "memory"),
+        ((Relayout, "connect", 1), "memory"),
+        ((Mover, "_land", 2), "SIGINT"),
+        ((Relayout, "commit", 0), "memory"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else each[1],
+)
+@on_devices(2)
+def test_the_old_model_trains_on(stage, fault):
+    job = Job()
+    fail_at(job, stage, fault, [1])
+    assert not job.is_new
+    job.twins.train(1)
+    job.reshard()
+    job.twins.train(1)
