@@ -137,8 +137,8 @@ class StateToTransfer:
 
         The rest of `commit` is for ranks outside the old mesh, and harmless while they stay there.
         """
-        for parameter, gradient in self._gradients:
-            parameter.grad = gradient
+        for each, gradient in self._gradients:
+            each.grad = gradient
         for optimizer, state in zip(self._optimizers, self._states, strict=True):
             for parameter in optimizer.state.keys() - state.keys():
                 del optimizer.state[parameter]

@@ -5,6 +5,7 @@ answer is one key in the group's store, and the first value written there stands
 """
 
 import contextlib
+from collections.abc import Callable
 
 from mfsdp_comm import _compat as compat
 
@@ -21,19 +22,27 @@ class Decision:
     def consent(self) -> None:
         """Call at most once."""
         self._has_consented = True
-        with contextlib.suppress(RuntimeError):
+        try:
             if self._store is not None and self._store.add("consents", 1) == self._size:
                 self._store.compare_set(_ANSWER, "", _YES)
+        except RuntimeError:
+            if not self.is_made():  # The store lives, so the peers would wait for this consent.
+                raise
 
     def is_made(self) -> bool:
-        with contextlib.suppress(RuntimeError):
-            return self._store is None or bool(self._store.check([_ANSWER]))
-        return True
+        return self._ask(lambda store: store.check([_ANSWER]), without_store=True)
 
     def settle(self) -> bool:
         """The answer, which becomes no if there is none yet. It waits for no rank."""
-        # The rank that serves the store may have had its yes, and exited.
-        with contextlib.suppress(RuntimeError):
-            if self._store is not None:
-                return bool(self._store.compare_set(_ANSWER, "", _NO).decode() == _YES)
-        return self._has_consented
+        return self._ask(
+            lambda store: store.compare_set(_ANSWER, "", _NO).decode() == _YES,
+            without_store=self._has_consented,
+        )
+
+    def _ask(self, question: Callable[[compat.Store], bool], without_store: bool) -> bool:
+        """A store that fails twice is gone: its rank may have had its yes, and exited."""
+        if self._store is not None:
+            for _ in range(2):
+                with contextlib.suppress(RuntimeError):
+                    return question(self._store)
+        return without_store
