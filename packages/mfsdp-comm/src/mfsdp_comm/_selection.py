@@ -85,8 +85,10 @@ def _open_shared(request: _Request, made: list[Backend]) -> Backend:
 
 def _check_shared(group: dist.ProcessGroup) -> None:
     """Drop the shared backends that no longer work, here or on a peer."""
+    # In an `Opening` a peer may drop out, and a wait for it would break a backend that is in use.
+    asks_peers = control_group(group).stand_in is None
     for request, backend in _shared.copy().items():
-        if request.group is group and backend.usable:
+        if request.group is group and backend.usable and asks_peers:
             # A peer that has moved on to training is named here; a vote would wait for it.
             with contextlib.suppress(PeerLeftError):
                 backend.exchange(b"", tag="setting up another user of the backend")
@@ -191,12 +193,24 @@ def _open_exactly(request: _Request, made: list[Backend]) -> Backend:
         try:
             backend._open()
         except Exception as error:
-            _vote(request, channel, backend._fail(error))
+            _report_failure(request, channel, backend._fail(error))
         _vote(request, channel, None)
     except Exception:
         backend.close()
         raise
     return backend
+
+
+def _report_failure(request: _Request, channel: Channel, error: Exception) -> None:
+    try:
+        _vote(request, channel, error)
+    except CommunicationError as failure:
+        if isinstance(failure, SelectionError) or isinstance(error, CommunicationError):
+            raise
+        # The peers were still inside `_open`, so the vote could only say that they disagree.
+        raise CommunicationError(
+            f"Cannot open the backend {_label(request.wanted)}: {_errors.describe(error)}"
+        ) from error
 
 
 def _construct(request: _Request) -> Backend:
