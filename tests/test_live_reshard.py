@@ -170,7 +170,7 @@ def fail_on_rank_1(patch, owner, name):
 def test_a_failure_at_any_stage_leaves_the_model_training():
     twins, mesh = Twins(Model, optimizer=adam).train(1), DeviceMesh("cpu", [0, 1])
     before = [each.placements for each in twins.model.parameters()]
-    stages = ("__init__", "finish_step", "connect", "allocate")
+    stages = ("__init__", "reduce_gradients", "finish_step", "connect", "allocate")
     for owner, name in [*((Relayout, stage) for stage in stages), (Mover, "run")]:
         twins.model.set_requires_gradient_sync(False)
         twins.backward()

@@ -119,7 +119,7 @@ ALL = (0, 1, 2)
 STAGES = {
     "checks": ((Relayout, "__init__", 1), ALL),
     "between votes": ((_live, "_share", 0), ALL),
-    "before reducing": ((Relayout, "finish_step", 1), ALL),
+    "before reducing": ((Relayout, "reduce_gradients", 1), ALL),
     "between two units": ((relayout, "run_for", 2), ALL),
     "connecting groups": ((Opening, "__init__", 1), ALL),
     "before opening": ((Relayout, "connect", 1), ALL),

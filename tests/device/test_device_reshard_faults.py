@@ -26,7 +26,7 @@ class Job:
 @pytest.mark.parametrize(
     "stage, fault",
     [
-        ((Relayout, "finish_step", 1), "memory"),
+        ((Relayout, "reduce_gradients", 1), "memory"),
         ((Relayout, "connect", 1), "memory"),
         ((Mover, "_land", 2), "SIGINT"),
         ((Relayout, "commit", 0), "memory"),

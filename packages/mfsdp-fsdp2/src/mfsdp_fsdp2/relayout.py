@@ -84,6 +84,7 @@ class Relayout:
         self._plans = [(unit, group, self._parameter_infos(group)) for unit, group in groups]
         self.is_member = any(unit.mesh.axes for unit in self._units)
         self._reduces = any(each.state is not GradientState.REDUCED for each in self._gradients())
+        self._is_reduced = False
 
     def facts(self) -> list[str]:
         """What must be equal on all ranks, in words."""
@@ -105,12 +106,12 @@ class Relayout:
         meshes = [self._mesh] if self._mesh else [unit.mesh.mesh for unit in self._units]
         return list(dict.fromkeys(r for mesh in meshes for r in mesh.mesh.flatten().tolist()))
 
-    def finish_step(self) -> None:
+    def reduce_gradients(self) -> None:
         """Free gathered weights, and reduce waiting gradients. Collective over the old mesh."""
-        self._finish_step()
+        self._reduce()
 
     def catch_up(self, error: BaseException) -> None:
-        """Do what `error` kept this rank from doing of `finish_step`, or else release its peers."""
+        """Do what `error` kept this rank from doing of `reduce_gradients`, or release its peers."""
         try:
             if self._reduces and any(each.is_lost for each in self._gradients()):
                 raise RuntimeError(
@@ -119,15 +120,17 @@ class Relayout:
                     "then call reshard with a mesh, old or new, to open another backend. The cause "
                     f"was {type(error).__name__}: {error}"
                 ) from error
-            self._finish_step()
+            self._reduce()
         except BaseException:
             for _, root in map(locate, self._units if self._reduces else ()):
                 root.abort(f"{type(error).__name__}: {error}")
             raise
 
-    @_in_engine
-    def describe(self) -> Manifest:
-        return describe(self._model, self._optimizers)
+    def finish_step(self) -> Manifest:
+        """Describe the state. Calls `reduce_gradients` first, unless that has run."""
+        if not self._is_reduced:
+            self.reduce_gradients()
+        return self._describe()
 
     def process_groups(self) -> list[dist.ProcessGroup]:
         """Those on which `connect` opens backends."""
@@ -207,11 +210,16 @@ class Relayout:
             vars(unit).update(fields)
         self._state.roll_back()
 
-    def _finish_step(self) -> None:
+    def _reduce(self) -> None:
         for unit in self._units:
             run_for(unit, unit.reshard)
         for runtime, root in dict.fromkeys(map(locate, self._units)):
             runtime.run(root, root.complete_gradients)
+        self._is_reduced = True
+
+    @_in_engine
+    def _describe(self) -> Manifest:
+        return describe(self._model, self._optimizers)
 
     def _gradients(self) -> list[Gradient]:
         return [gradient for unit in self._units for gradient in unit.gradients()]

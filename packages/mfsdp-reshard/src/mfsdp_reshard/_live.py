@@ -59,8 +59,8 @@ def reshard(
     def prepare(coordinator: Coordinator) -> Prepared:
         move = coordinator.vote("checking the request", _refusing(check))
         leader = _agree(coordinator, move)
-        _finish_step(coordinator, move)
-        own = coordinator.vote("reading the state", _refusing(move.describe))
+        _reduce_gradients(coordinator, move)
+        own = coordinator.vote("reading the state", _refusing(move.finish_step))
         manifest = _share(coordinator, leader, own)
         anyone_joins = _connect(coordinator, move)
         source, destination = coordinator.vote(
@@ -75,12 +75,12 @@ def reshard(
     return all_or_nothing(group, prepare)
 
 
-def _finish_step(coordinator: Coordinator, move: "Relayout") -> None:
+def _reduce_gradients(coordinator: Coordinator, move: "Relayout") -> None:
     """The old model stays usable only if all ranks do this or none, so none may stop halfway."""
     decision = coordinator.new_decision()
     try:
         coordinator.decide(decision)
-        move.finish_step()
+        move.reduce_gradients()
     except BaseException as error:
         if decision.settle():
             move.catch_up(error)
