@@ -21,6 +21,7 @@ require_names(
     torch._C.TensorBase._make_wrapper_subclass
     torch._C.TensorBase._use_count
     torch._C._FunctionBase._sequence_nr
+    torch._C._SetExcludeDispatchKeyGuard
     torch._C._TorchDispatchModeKey.FAKE
     torch._C._autograd._get_sequence_nr
     torch._C._autograd._profiler_enabled
@@ -28,6 +29,7 @@ require_names(
     torch._C._construct_storage_from_data_pointer
     torch._C._current_graph_task_id
     torch._C._dispatch_has_kernel_for_dispatch_key
+    torch._C._dispatch_tls_set_dispatch_key_excluded
     torch._C._get_accelerator
     torch._C._get_dispatch_mode
     torch._C._has_storage
@@ -35,7 +37,9 @@ require_names(
     torch._C._is_fwd_grad_enabled
     torch._C._is_torch_function_all_disabled
     torch._C._len_torch_dispatch_stack
+    torch._C._set_conj
     torch._C._set_grad_enabled
+    torch._C._set_neg
     torch._C._storage_Use_Count
     torch._C._swap_tensor_impl
     torch._assert_async
@@ -55,6 +59,7 @@ require_names(
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed.device_mesh.DeviceMesh._concatenate
     torch.distributed.device_mesh.DeviceMesh._flatten
+    torch.distributed.device_mesh.DeviceMesh._get_root_mesh
     torch.distributed.distributed_c10d._get_default_store
     torch.distributed.distributed_c10d._get_default_timeout
     torch.distributed.distributed_c10d._new_process_group_helper
@@ -80,6 +85,7 @@ require_names(
     torch.nn.Module._register_load_state_dict_pre_hook
     torch.nn.Module._register_state_dict_hook
     torch.ops.aten.add.Tensor._schema
+    torch.optim.Optimizer._process_value_according_to_param_policy
     torch.optim._muon._adjust_lr
     torch.optim._muon._zeropower_via_newtonschulz
     torch.optim.optimizer._foreach_supported_types

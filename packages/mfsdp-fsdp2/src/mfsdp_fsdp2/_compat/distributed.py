@@ -2,22 +2,55 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
+_UNPICKLED = "_mfsdp_unpickled"
 
 
 def join_meshes(*meshes: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes)) if len(meshes) > 1 else meshes[0]
 
 
-def update_unpickled_mesh(mesh: DeviceMesh) -> None:
-    """Torch 2.15 added an attribute that older files lack, and cannot compare meshes without it."""
+def mark_unpickled(mesh: DeviceMesh) -> None:
+    vars(mesh)[_UNPICKLED] = True
+    # Torch 2.15 added an attribute that older files lack, and cannot compare meshes without it.
     vars(mesh).setdefault("_preserve_rank_order", False)
+
+
+def is_unpickled(mesh: DeviceMesh) -> bool:
+    return _UNPICKLED in vars(mesh)
+
+
+def mark_unpickled_meshes() -> None:
+    """From now on. Stock DTensors are unpickled without any code of ours."""
+    original = getattr(DeviceMesh, "__setstate__", lambda mesh, state: vars(mesh).update(state))
+
+    def set_state(mesh: DeviceMesh, state: dict[str, Any]) -> None:
+        original(mesh, state)
+        mark_unpickled(mesh)
+
+    DeviceMesh.__setstate__ = set_state  # type: ignore[method-assign, assignment]
+
+
+def saved_ranks(mesh: DeviceMesh) -> tuple[int | None, dict[tuple[int, ...], int]]:
+    """The rank that pickled `mesh`, if it was a member, and that mesh's ranks by coordinate.
+
+    For a slice of a larger mesh, `mesh.mesh` would give the slice that the reader is in.
+    """
+    root = mesh._get_root_mesh()
+    with _disable_current_modes():  # torch.compile may be tracing
+        coordinate = root.get_coordinate()
+        writer = None if coordinate is None else int(root.mesh[tuple(coordinate)])
+        slices = mesh._layout.remap_to_tensor(mesh._rank_map).flatten(1).tolist()
+    ranks = next((each for each in slices if writer in each), slices[0])
+    return writer, dict(zip(itertools.product(*map(range, mesh.shape)), ranks, strict=True))
 
 
 def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:

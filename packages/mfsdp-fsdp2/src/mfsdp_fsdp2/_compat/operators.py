@@ -1,4 +1,4 @@
-"""What an operator's schema says about it."""
+"""What an operator's schema says about it, and the dispatcher's state while it runs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,12 @@ from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
 
 _C: Any = torch._C
+_set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE, _ZERO = (
+    getattr(_C.DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")
+)
+# ATen's batch norms, and rrelu in some releases, write to these although their schemas say not.
+_UNDECLARED_WRITES = frozenset({"running_mean", "running_var", "noise"})
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -23,9 +29,28 @@ def written_arguments(op: OpOverload) -> frozenset[int | str]:
     return frozenset(
         key
         for position, argument in enumerate(op._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
+        if argument.name in _UNDECLARED_WRITES
+        or (argument.alias_info is not None and argument.alias_info.is_write)
         for key in (position, argument.name)
     )
+
+
+@functools.cache
+def takes_out(op: OpOverload) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
+
+
+def honor_math_bits() -> None:
+    """Within `__torch_dispatch__` kernels ignore the conjugate, negative and zero bits, even of
+    their own temporaries. This ends that for the rest of the call."""
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    _set_excluded(_ZERO, False)
+
+
+def tracking_views() -> Any:
+    """A context within `__torch_dispatch__` in which a view shares its base's version counter."""
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
 
 
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

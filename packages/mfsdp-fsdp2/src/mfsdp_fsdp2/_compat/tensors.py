@@ -36,6 +36,17 @@ def make_wrapper(
     return wrapper
 
 
+def make_wrapper_like(cls: type[_TensorT], like: torch.Tensor, device: torch.device) -> _TensorT:
+    """With the offset, and the conjugate and negative bits, which torch reads before it dispatches."""
+    wrapper: _TensorT = _C.TensorBase._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    if like.is_conj() or like.is_neg():
+        _C._set_conj(wrapper, like.is_conj())
+        _C._set_neg(wrapper, like.is_neg())
+    return wrapper
+
+
 # How `nn.Parameter(tensor)` marks a tensor subclass, whose type it cannot change.
 PARAMETER_FLAG = "_is_param"
 

@@ -15,7 +15,7 @@ from .._setup.model_index import adopt_replacements
 from .._state.parameter import STANDS_FOR, is_sharded
 from .._state.subclass import has_hooks
 from .._state.unit import UNIT, Unit, UnitState, units_in
-from .._tensor import ShardedDTensor, any_sharding_of, make_dtensor, shard_like
+from .._tensor import ShardedDTensor, any_sharding_of, check_loaded, make_dtensor, shard_like
 from . import forward
 from .runtime import locate, run_for
 from .unit_view import UnitView
@@ -100,6 +100,8 @@ class Hooks:
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
         run_for(self.unit, self.unit.bind_sharded_if_idle)
+        for key in compat.parameter_table(module):
+            check_loaded(state.get(prefix + key))
         assigns = compat.load_assigns(metadata)
         # A load of only part of the unit is adopted later, perhaps after the optimizer is built.
         for key, own in compat.parameter_table(module).items() if assigns else ():

@@ -48,6 +48,7 @@ def handles(*operations: str | Kind) -> Callable[[_HandlerT], _HandlerT]:
 
 
 def run(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    compat.honor_math_bits()
     return _handler(op)(op, args, kwargs)
 
 
@@ -72,7 +73,9 @@ def _kind(op: compat.OpOverload, name: str) -> Kind:
     if torch.Tag.nondeterministic_seeded in op.tags:
         return Kind.RANDOM
     if name.startswith(_OPTIMIZER_KERNELS):
-        return Kind.OPTIMIZER_KERNEL
+        # The forms with out=, or with several lists of results, are only for compilers.
+        is_usual = not compat.takes_out(op) and (name.endswith("_") or "_fused" not in name)
+        return Kind.OPTIMIZER_KERNEL if is_usual else Kind.OTHER
     return Kind.POINTWISE if _is_pointwise(name) else Kind.OTHER
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from . import gathering
 from .dispatch import Kind, handles
-from .operands import Operands, map_value, tensors_in
+from .operands import Operands, map_value, memory_of, tensors_in
 from .sharding import Sharding
 from .tensor import ShardedDTensor, sharding_of
 
@@ -25,6 +26,8 @@ def single(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     sharding = _common_sharding(tensors, targets)
     # Combined with a rank's own value, a scalar must give each rank its own result.
     if sharding is None or (not sharding.shape and not targets and len(tensors) > 1):
+        return gathering.gather(op, args, kwargs)
+    if kwargs and compat.takes_out(op) and not _fills(args, kwargs, written, sharding.shape):
         return gathering.gather(op, args, kwargs)
     operands = Operands()
     plain = [
@@ -104,6 +107,16 @@ def _common_sharding(tensors: list[torch.Tensor], targets: list[torch.Tensor]) -
     return sharding
 
 
+def _fills(
+    args: tuple[Any, ...], kwargs: dict[str, Any], written: frozenset[int | str], shape: torch.Size
+) -> bool:
+    """Whether the result has the shape of `out=`. Otherwise torch would resize the local tensor."""
+    inputs = tensors_in(args, {key: value for key, value in kwargs.items() if key not in written})
+    shapes = {each.shape for each in inputs}
+    # A scalar's local tensor has one dimension, which the result might lack.
+    return bool(shape) and (shape in shapes or torch.broadcast_shapes(*shapes) == shape)
+
+
 def _aligned_shardings(columns: dict[int, list[Any]]) -> list[Sharding] | None:
     """The usual case, checked quickly: lists sharded alike, beside lists of plain scalars."""
     shardings: list[Sharding] | None = None
@@ -128,19 +141,39 @@ def _line_up(
     plain: list[Any],
 ) -> list[Sharding | None]:
     """Choose a sharding for each index of the lists on its own, and fill `plain` to match."""
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     shardings = []
+    for row in rows:
+        tensors = list(row.values())
+        # A fused kernel also takes step counts, which every rank holds in full.
+        targets = [row[at] for at in row if at in written and row[at].shape == tensors[0].shape]
+        shardings.append(_common_sharding(tensors, targets))
+    if written and _splits_memory(rows, shardings, written):
+        shardings = [None] * len(rows)
     for position in columns:
         plain[position] = []
-    for row in zip(*columns.values(), strict=True):
-        entries = dict(zip(columns, row, strict=True))
-        # A fused kernel also takes step counts, which every rank holds in full.
-        targets = [
-            tensor
-            for position, tensor in entries.items()
-            if position in written and tensor.shape == row[0].shape
-        ]
-        sharding = _common_sharding(list(row), targets)
-        shardings.append(sharding)
-        for position, tensor in entries.items():
+    for row, sharding in zip(rows, shardings, strict=True):
+        for position, tensor in row.items():
             plain[position].append(operands.take(tensor, sharding, position in written))
     return shardings
+
+
+def _splits_memory(
+    rows: list[dict[int, Any]], shardings: list[Sharding | None], written: frozenset[int | str]
+) -> bool:
+    """Whether a tensor would be written, and be used both as a gathered copy and in pieces.
+
+    One index of the lists would then miss what another wrote.
+    """
+    gathered, in_pieces, changed = set(), set(), set()
+    for row, sharding in zip(rows, shardings, strict=True):
+        for position, tensor in row.items():
+            if isinstance(tensor, DTensor):
+                memory = memory_of(tensor)
+                if sharding is None or sharding_of(tensor) != sharding:
+                    gathered.add(memory)
+                if sharding is not None:
+                    in_pieces.add(memory)
+                if position in written:
+                    changed.add(memory)
+    return bool(gathered & in_pieces & changed)

@@ -40,7 +40,10 @@ def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         result = _run_whole(op, args, kwargs, operands)
         mesh = next(t.device_mesh for t in (source, *others) if isinstance(t, ShardedDTensor))
         if isinstance(source, ShardedDTensor):  # else the result is each rank's own
-            map_value(result, lambda whole: Sharding(mesh, whole.shape).unify_replicas(whole))
+            drawn = {id(each): each for each in (*tensors_in((result,), {}), *operands.stand_ins)}
+            for whole in drawn.values():
+                Sharding(mesh, whole.shape).unify_replicas(whole)
+        check_gradient_path(op, [source, *others], result)
         return operands.finish(result, wrapper_for([source, *others]))
     # Under CPU offload, each rank's CPU would take minutes to draw all of a large model.
     is_tied_to_device = any(map(kwargs.get, ("generator", "device", "pin_memory")))
@@ -71,7 +74,11 @@ def wrapper_for(operands: list[torch.Tensor]) -> Callable[[torch.Tensor], torch.
     if not all(isinstance(operand, DTensor) for operand in operands):
         return lambda whole: whole
     mesh = next(operand.device_mesh for operand in operands if isinstance(operand, DTensor))
-    return lambda whole: ShardedDTensor(whole, Sharding(mesh, whole.shape))
+    return lambda whole: (
+        ShardedDTensor(whole, Sharding(mesh, whole.shape))
+        if whole.layout == torch.strided
+        else whole
+    )
 
 
 def warn_if_gathered(op: compat.OpOverload, operands: Operands) -> None:
@@ -110,8 +117,12 @@ def _run_whole(
 ) -> Any:
     written = compat.written_arguments(op)
 
+    def is_written(key: int | str, tensor: torch.Tensor) -> bool:
+        # An extension's schema may have been inferred from C++, and then declares no writes.
+        return key in written or (op.namespace != "aten" and isinstance(tensor, ShardedDTensor))
+
     def take(key: int | str, value: Any) -> Any:
-        return map_value(value, lambda tensor: operands.take(tensor, None, key in written))
+        return map_value(value, lambda each: operands.take(each, None, is_written(key, each)))
 
     return op(
         *[take(position, value) for position, value in enumerate(args)],

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import _compat as compat
 from .._integers import ceil_div
+from .unpickled import Origin, origin_of
 
 # Newer releases of torch deprecate the second name.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -56,11 +57,32 @@ class Sharding:
     shape: torch.Size
     cuts: tuple[Cut, ...] = ()
 
+    def __eq__(self, other: object) -> bool:
+        """Whether the local tensors line up. Those from another rank's file do not."""
+        if self is other:
+            return True
+        if not isinstance(other, Sharding):
+            return NotImplemented
+        if (self.mesh, self.shape, self.cuts) != (other.mesh, other.shape, other.cuts):
+            return False
+        if self.origin and other.origin:
+            return self.origin.holders == other.origin.holders
+        origin = self.origin or other.origin
+        return origin is None or origin.is_here()
+
+    def __hash__(self) -> int:
+        return hash((self.mesh, self.shape, self.cuts))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Sharding:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharding, (self.mesh, self.shape, self.cuts)
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        """Set if the rows came from a file."""
+        return origin_of(self.mesh, self.cut_mesh_dims)
 
     @cached_property
     def stride(self) -> tuple[int, ...]:
@@ -178,7 +200,15 @@ class Sharding:
         compat.run_uncompiled("random values that replicas must share")
         for mesh_dim in range(self.mesh.ndim if self.is_member else 0):
             if mesh_dim not in self.cut_mesh_dims:
+                self.check_origin([mesh_dim])
                 broadcast_first(local, self.mesh.get_group(mesh_dim), self.mesh.device_type)
+
+    def check_origin(self, mesh_dims: Sequence[int]) -> None:
+        """Raise if the rows came from a file, and cannot take part in collectives over these."""
+        if self.origin is not None:
+            self.origin.check_rows()
+            for mesh_dim in mesh_dims:
+                self.origin.check_group(mesh_dim)
 
     def _stock_placement(self, cut: Cut, earlier: Sequence[Cut]) -> Placement:
         """PyTorch cuts in the mesh's order, unless a strided shard says what came before it."""
@@ -188,6 +218,7 @@ class Sharding:
 
     def _before_collective(self) -> None:
         compat.run_uncompiled("an operation that needs other ranks' rows")
+        self.check_origin(self.cut_mesh_dims)
         if not self.is_member:
             raise RuntimeError(
                 f"Rank {dist.get_rank()} is not part of this tensor's mesh "
@@ -286,7 +317,7 @@ def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type:
     """Overwrite `tensor` with the values on the group's first rank."""
     if group.size() == 1 or tensor.is_meta or not tensor.numel():
         return
-    staged = tensor.to(device_type).contiguous()
+    staged = tensor.to(device_type).contiguous().resolve_conj().resolve_neg()
     dist.broadcast(as_bytes(staged), group=group, group_src=0)
     if staged is not tensor and group.rank():
         tensor.copy_(staged)

@@ -1,6 +1,7 @@
 """Makes PyTorch's own DTensor functions right when they are given one of our placements.
 
-They would take it for an even `Shard`, and silently pick other rows. Any other call goes through.
+They would take it for an even `Shard`, and silently pick other rows. Optimizers would also load
+another rank's rows. Any other call goes through.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from torch.distributed.tensor import (
 
 from .. import _compat as compat
 from .sharding import EVEN_CURE, RowShard, Sharding
-from .tensor import ShardedDTensor, shard_like, sharding_for, sharding_in, whole_of
+from .tensor import ShardedDTensor, check_loaded, shard_like, sharding_for, sharding_in, whole_of
 
 
 def _distribute(
@@ -115,6 +116,16 @@ def _claim(tensor: DTensor) -> None:
     ShardedDTensor._convert(tensor, sharding)
 
 
+def _cast_loaded_state(
+    original: Callable[..., Any], parameter: torch.Tensor, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Otherwise an optimizer would find out only halfway through its next step, or never."""
+    check_loaded(value)
+    return original(parameter, value, *args, **kwargs)
+
+
+compat.mark_unpickled_meshes()
+compat.intercept(compat.cast_loaded_state, _cast_loaded_state)
 compat.intercept(distribute_tensor, _distribute)
 compat.intercept(DTensor.from_local, _from_local)
 compat.intercept(DTensor.redistribute, _redistribute)

@@ -17,6 +17,7 @@ from .._compat import frames
 from . import checkpoint, dispatch
 from .bounds import Bounds
 from .sharding import EVEN_CURE, Cut, RowShard, Sharding, stock_sharding
+from .unpickled import origin_of
 
 _OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
 
@@ -39,8 +40,11 @@ class ShardedDTensor(compat.DTensorBase):
     _produce: Callable[[], None] | None = None  # set while its values are deferred
 
     def __new__(cls, local: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
-        stride = sharding.stride if sharding.cuts else local.stride()
-        self = compat.make_wrapper(cls, sharding.shape, stride, local.dtype, local.device)
+        if not sharding.cuts and local.shape == sharding.shape:
+            self = compat.make_wrapper_like(cls, local, local.device)
+        else:
+            shape, stride = sharding.shape, sharding.stride
+            self = compat.make_wrapper(cls, shape, stride, local.dtype, local.device)
         self._sharding = sharding
         compat.set_local_tensor(self, local)
         compat.set_spec(self, sharding.spec(local.dtype))
@@ -52,7 +56,7 @@ class ShardedDTensor(compat.DTensorBase):
     @classmethod
     def _lazy(cls, view: LazyView, like: torch.Tensor) -> ShardedDTensor:
         compat.run_uncompiled("a view that cuts across shards")
-        self = compat.make_wrapper(cls, like.shape, like.stride(), like.dtype, view.base.device)
+        self = compat.make_wrapper_like(cls, like, view.base.device)
         self._lazy_view = view
         self._sharding = Sharding(view.base.device_mesh, like.shape)
         compat.set_spec(self, self._sharding.spec(like.dtype))
@@ -115,6 +119,9 @@ class ShardedDTensor(compat.DTensorBase):
                 "Use full_tensor(grad_placements=...)."
             )
         compat.run_uncompiled("to_local()")
+        # A process on its own may join the rows from all ranks' files.
+        if self._sharding.origin and dist.is_initialized() and dist.get_world_size() > 1:
+            self._sharding.origin.check_rows()
         # The caller may write to it in ways that move no version counter.
         compat.count_local_access(compat.local_tensor(self))
         if self.requires_grad and torch.is_grad_enabled():
@@ -276,12 +283,25 @@ def restore(
     is_parameter: bool,
 ) -> torch.Tensor:
     """Files written by `torch.save` name this function: its path and arguments must stay."""
-    compat.update_unpickled_mesh(mesh)
+    compat.mark_unpickled(mesh)
     stored = [Cut(*cut) for cut in cuts]
     compact = [cut if cut.stock else cut._replace(bounds=Bounds.of(cut.bounds)) for cut in stored]
     sharding = Sharding(mesh, torch.Size(shape), tuple(compact))
+    if sharding.is_member and local.shape != sharding.local_shape:
+        raise RuntimeError(
+            f"This file is damaged. Its writer held {tuple(sharding.local_shape)} of a tensor of "
+            f"shape {tuple(shape)}, but it has {tuple(local.shape)}. Load another checkpoint."
+        )
     tensor = ShardedDTensor(local, sharding).requires_grad_(requires_grad)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+
+
+def check_loaded(value: object) -> None:
+    """Refuse a DTensor, ours or stock, that came from the file of a rank with other rows."""
+    if isinstance(value, DTensor) and compat.is_unpickled(value.device_mesh):
+        cut = tuple(dim for dim, each in enumerate(value.placements) if not each.is_replicate())
+        if origin := origin_of(value.device_mesh, cut):
+            origin.check_rows()
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
@@ -367,6 +387,8 @@ def gather_rows(tensor: DTensor) -> torch.Tensor:
     """All ranks' rows of one of our tensors or of a stock one. Collective."""
     if isinstance(tensor, ShardedDTensor):
         return tensor._sharding.gather(compat.local_tensor(tensor))
+    if compat.is_unpickled(tensor.device_mesh) and (sharding := sharding_of(tensor)):
+        sharding.check_origin(sharding.cut_mesh_dims)
     return tensor.full_tensor()
 
 
@@ -395,7 +417,12 @@ def shard_like(value: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
         local = local_in(value, sharding)
         if local is None:
             local = sharding.local_copy(whole_of(value))
-        return ShardedDTensor(local.detach().contiguous(), sharding)
+        return ShardedDTensor(_resolved(local.detach()), sharding)
+
+
+def _resolved(local: torch.Tensor) -> torch.Tensor:
+    """With its values in memory as they read, which is how collectives and files take them."""
+    return local.contiguous().resolve_conj().resolve_neg()
 
 
 class _ToLocal(torch.autograd.Function):
@@ -407,7 +434,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
-        return ShardedDTensor(gradient.contiguous(), ctx.sharding)
+        return ShardedDTensor(_resolved(gradient), ctx.sharding)
 
 
 class _ToWhole(torch.autograd.Function):

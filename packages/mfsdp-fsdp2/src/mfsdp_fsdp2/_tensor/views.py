@@ -11,7 +11,7 @@ import torch
 from .. import _compat as compat
 from .bounds import Bounds
 from .dispatch import Kind, handles
-from .operands import map_value
+from .operands import map_value, reshaped
 from .sharding import Sharding
 from .tensor import LazyView, ShardedDTensor
 
@@ -42,7 +42,7 @@ def reshape(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return lazy(op, args, kwargs)
     sharding = Sharding(tensor.device_mesh, shape, (cut._replace(bounds=bounds),))
     with compat.inference_mode_of(tensor):
-        return ShardedDTensor(compat.local_tensor(tensor).view(sharding.local_shape), sharding)
+        return ShardedDTensor(reshaped(compat.local_tensor(tensor), sharding.local_shape), sharding)
 
 
 @handles(Kind.VIEW)

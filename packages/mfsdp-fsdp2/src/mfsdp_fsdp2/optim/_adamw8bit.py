@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import _compat as compat
+from .._tensor import check_loaded
 from ._adamw_step import AdamWStep
 from ._blocks import Blocks
 from ._local import (
@@ -185,6 +186,8 @@ def _hide_tensors(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]
             "This state was not saved by mfsdp's AdamW8bit. Load it into the optimizer that "
             "saved it, or start AdamW8bit afresh."
         )
+    for value in compat.leaves(saved["state"]):
+        check_loaded(value)
     return {**saved, "state": {key: _Hidden(state) for key, state in saved["state"].items()}}
 
 

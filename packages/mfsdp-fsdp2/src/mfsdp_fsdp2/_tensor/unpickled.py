@@ -1,0 +1,91 @@
+"""Checks that a tensor from one rank's `torch.save` is used only where its rows belong.
+
+An unpickled mesh keeps its writer's coordinate, and the names of its writer's process groups.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import _compat as compat
+
+_CURE = (
+    "A torch.save of sharded tensors holds only its writer's rows. Save a file on every rank and "
+    "load each on the same rank and mesh, or use torch.distributed.checkpoint or "
+    "save_safetensors, which load anywhere."
+)
+
+
+class Origin:
+    """Who wrote a tensor that is cut over these dimensions of an unpickled mesh."""
+
+    def __init__(self, mesh: DeviceMesh, cut_mesh_dims: Sequence[int]) -> None:
+        self._mesh = mesh
+        self._writer, self._ranks = compat.saved_ranks(mesh)
+        self._coordinate = mesh.get_coordinate()
+        uncut = [dim for dim in range(mesh.ndim) if dim not in cut_mesh_dims]
+        self._groups: dict[int, list[int]] = {}  # the writer's, by mesh dimension
+        self._least_world_size = max(self._ranks.values()) + 1
+        # The ranks that hold the same piece as the writer. None if it was outside the mesh.
+        self.holders = None if self._coordinate is None else frozenset(self._along(uncut))
+
+    def is_here(self) -> bool:
+        if not dist.is_initialized() or dist.get_world_size() < self._least_world_size:
+            return False
+        if self.holders is None:
+            return dist.get_rank() not in self._ranks.values()
+        return dist.get_rank() in self.holders
+
+    def check_rows(self) -> None:
+        if self.is_here():
+            return
+        writer = "a rank outside" if self._writer is None else f"rank {self._writer} of"
+        reader = "a process with no process group"
+        if dist.is_initialized():
+            reader = f"rank {dist.get_rank()} of {dist.get_world_size()}"
+        raise RuntimeError(
+            f"This sharded tensor was saved by {writer} a mesh of shape {self._mesh.shape}, and "
+            f"does not hold the rows of {reader}. {_CURE}"
+        )
+
+    def check_group(self, mesh_dim: int) -> None:
+        """Groups are found by name, and in another job that name may stand for other ranks."""
+        if mesh_dim not in self._groups:
+            self._groups[mesh_dim] = sorted(self._along([mesh_dim]))
+        wanted = self._groups[mesh_dim]
+        try:
+            found = sorted(dist.get_process_group_ranks(self._mesh.get_group(mesh_dim)))
+        except (RuntimeError, KeyError):
+            found = []
+        if found != wanted:
+            raise RuntimeError(
+                f"This sharded tensor was saved on a mesh of shape {self._mesh.shape}, whose "
+                f"process group of {len(wanted)} ranks this job does not have, so its rows cannot "
+                f"be brought together. {_CURE}"
+            )
+
+    def _along(self, mesh_dims: Sequence[int]) -> list[int]:
+        """The ranks whose coordinates differ from the writer's only in these dimensions."""
+        fixed = [pair for pair in enumerate(self._coordinate or ()) if pair[0] not in mesh_dims]
+        return [
+            rank
+            for coordinate, rank in self._ranks.items()
+            if all(coordinate[dim] == index for dim, index in fixed)
+        ]
+
+
+def origin_of(mesh: DeviceMesh, cut_mesh_dims: tuple[int, ...]) -> Origin | None:
+    """None for a mesh that this process built, and for a tensor that every rank holds in full."""
+    if not (cut_mesh_dims and compat.is_unpickled(mesh)):
+        return None
+    return _cached_origin(mesh, cut_mesh_dims, id(mesh))
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_origin(mesh: DeviceMesh, cut_mesh_dims: tuple[int, ...], mesh_id: int) -> Origin:
+    """All ranks' meshes are equal, so the key has the mesh's identity."""
+    return Origin(mesh, cut_mesh_dims)
