@@ -15,8 +15,14 @@ from mfsdp_comm.testing import RankError, RankPool
 
 SAMPLES = os.environ.get("MFSDP_TEST_SAMPLES")
 PATTERN = os.environ.get("MFSDP_TEST_OPERATORS")
-ONCE_WRONG = ["mul"]
-OTHERS_BY_DEFAULT = 30
+# Conjugates; offsets, resizing and several results; undeclared writes; other forms of out=.
+ONCE_WRONG = [
+    *("mul", "sgn", "vdot", "addmv", "cumprod", "polar", "cholesky", "fft.hfftn", "fft.ihfft"),
+    *("as_strided", "addbmm", "aminmax", "frexp", "std_mean", "split_with_sizes_copy"),
+    *("nn.functional.batch_norm", "_batch_norm_with_update", "nn.functional.rrelu"),
+    *("polygamma.polygamma_n_0", "linalg.matrix_rank", "linalg.lu_solve", "_foreach_add"),
+]
+OTHERS_BY_DEFAULT = 20
 LEAST_SHARE_RIGHT = 0.9
 
 

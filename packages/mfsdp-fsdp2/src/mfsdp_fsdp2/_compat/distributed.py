@@ -44,6 +44,7 @@ def saved_ranks(mesh: DeviceMesh) -> tuple[int | None, dict[tuple[int, ...], int
 
     For a slice of a larger mesh, `mesh.mesh` would give the slice that the reader is in.
     """
+    _require_attributes(mesh, "_layout _rank_map")
     root = mesh._get_root_mesh()
     with _disable_current_modes():  # torch.compile may be tracing
         coordinate = root.get_coordinate()
@@ -51,6 +52,14 @@ def saved_ranks(mesh: DeviceMesh) -> tuple[int | None, dict[tuple[int, ...], int
         slices = mesh._layout.remap_to_tensor(mesh._rank_map).flatten(1).tolist()
     ranks = next((each for each in slices if writer in each), slices[0])
     return writer, dict(zip(itertools.product(*map(range, mesh.shape)), ranks, strict=True))
+
+
+def _require_attributes(mesh: DeviceMesh, names: str) -> None:
+    if missing := sorted(set(names.split()).difference(dir(mesh))):
+        raise RuntimeError(
+            f"mfsdp cannot tell whose rows this file holds, since its DeviceMesh has no "
+            f"{missing[0]}. Upgrade mfsdp-fsdp2, or use torch.distributed.checkpoint."
+        )
 
 
 def flatten_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:

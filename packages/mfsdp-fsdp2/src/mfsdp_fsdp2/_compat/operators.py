@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import return_and_correct_aliasing as return_and_correct_aliasing
 
 _C: Any = torch._C
+_library = torch.library.Library("aten", "IMPL")
 _set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE, _ZERO = (
     getattr(_C.DispatchKey, name) for name in ("Conjugate", "Negative", "ZeroTensor")
@@ -41,11 +42,18 @@ def takes_out(op: OpOverload) -> bool:
 
 
 def honor_math_bits() -> None:
-    """Within `__torch_dispatch__` kernels ignore the conjugate, negative and zero bits, even of
-    their own temporaries. This ends that for the rest of the call."""
+    """Have kernels heed the conjugate, negative and zero bits, until `__torch_dispatch__` returns.
+
+    Torch turns that off there, even for a kernel's own temporaries.
+    """
     _set_excluded(_CONJUGATE, False)
     _set_excluded(_NEGATIVE, False)
     _set_excluded(_ZERO, False)
+
+
+def before_autograd(op: OpOverload, kernel: Callable[..., Any]) -> None:
+    """Call `kernel(op, ...)` for tensor subclasses before torch decomposes a composite `op`."""
+    _library.impl(op, functools.partial(kernel, op), "PythonTLSSnapshot")
 
 
 def tracking_views() -> Any:

@@ -37,7 +37,7 @@ def make_wrapper(
 
 
 def make_wrapper_like(cls: type[_TensorT], like: torch.Tensor, device: torch.device) -> _TensorT:
-    """With the offset, and the conjugate and negative bits, which torch reads before it dispatches."""
+    """Also with its offset and its conjugate and negative bits, which torch reads undispatched."""
     wrapper: _TensorT = _C.TensorBase._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )

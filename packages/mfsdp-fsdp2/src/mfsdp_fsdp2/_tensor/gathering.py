@@ -69,6 +69,19 @@ def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     return op(*map_value(args, local), **kwargs)
 
 
+def _rank_into(op: compat.OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """Given a tensor subclass, torch's `matrix_rank` leaves `out` unwritten."""
+    if not any(isinstance(each, ShardedDTensor) for each in tensors_in(args, kwargs)):
+        result: torch.Tensor = op.decompose(*args, out=out, **kwargs)
+        return result
+    rank = op.overloadpacket(*args, **kwargs)
+    return out.resize_(rank.shape).copy_(rank)
+
+
+for _overload in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out"):
+    compat.before_autograd(getattr(torch.ops.aten.linalg_matrix_rank, _overload), _rank_into)
+
+
 def wrapper_for(operands: list[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
     """A result is a replicated DTensor, unless a plain operand may have made ranks differ."""
     if not all(isinstance(operand, DTensor) for operand in operands):

@@ -139,11 +139,20 @@ class Operands:
 
 def _settle(write: _Write) -> None:
     """See that the values are in the target, even if the operation laid its result out anew."""
-    _, target, stand_in = write
+    operand, target, stand_in = write
     if stand_in.shape != target.shape:
+        is_replicated = _base_of(operand) is operand and not sharding_of(operand)
+        if isinstance(operand, ShardedDTensor) and is_replicated and not operand.numel():
+            # From `new_empty(0)`, which is how torch asks for a result of any shape.
+            operand._become(ShardedDTensor(stand_in, Sharding(operand.device_mesh, stand_in.shape)))
+            return
         raise RuntimeError(
             f"An operation cannot resize a sharded tensor given as out=, from "
             f"{tuple(target.shape)} to {tuple(stand_in.shape)}. Give it that shape, or omit out=."
         )
-    if stand_in.stride() != target.stride() or not compat.shares_storage(stand_in, target):
+    if _layout(stand_in) != _layout(target) or not compat.shares_storage(stand_in, target):
         target.copy_(stand_in.clone())
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()

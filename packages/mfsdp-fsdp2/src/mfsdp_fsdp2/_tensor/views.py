@@ -75,6 +75,8 @@ def lazy(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`t_()` and its kin turn a temporary into a view of its former self."""
     tensor, *rest = args
+    if _is_idle_resize(op, args, kwargs):
+        return tensor
     if (
         not isinstance(tensor, ShardedDTensor)
         or isinstance(tensor, torch.nn.Parameter)
@@ -87,6 +89,15 @@ def in_place(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     view = lazy(lambda whole: op(whole.detach(), *rest, **kwargs), (tensor,), {})
     tensor._become_view(view)
     return compat.return_and_correct_aliasing(op, args, kwargs, tensor)
+
+
+def _is_idle_resize(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Torch resizes many an `out=` to the shape that it has."""
+    if op not in (torch.ops.aten.resize_.default, torch.ops.aten.resize_as_.default):
+        return False
+    tensor, size = args
+    shape = size.shape if isinstance(size, torch.Tensor) else torch.Size(size)
+    return shape == tensor.shape and kwargs.get("memory_format") is None
 
 
 def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
