@@ -79,8 +79,8 @@ WRITES = {
 
 @on_ranks(3)
 def test_no_write_is_lost():
-    pair = weights()
     for name, write in WRITES.items():
+        pair = weights()
         for each in pair:
             write(each.detach())
         assert_same(*pair, name)
@@ -94,6 +94,19 @@ def test_an_out_of_another_shape_is_refused_and_keeps_its_values():
             torch.neg(torch.ones(6), out=out)
     assert_same(ours, plain)
     assert_same(torch.neg(ours, out=ours.new_empty(0)), -plain)
+
+
+@on_ranks()
+def test_one_out_may_be_plain_and_the_other_sharded():
+    results = [torch.frexp(p.detach(), out=(torch.zeros(12, 6), p.int())) for p in weights()]
+    for pair in zip(*results, strict=True):
+        assert_same(*pair)
+
+
+@on_ranks()
+def test_foreach_refuses_a_gradient_that_would_not_be_averaged():
+    with pytest.raises(RuntimeError, match="would not be averaged"):
+        torch._foreach_mul([weights()[0]], [torch.ones(12, 6)])
 
 
 @on_ranks()

@@ -69,6 +69,8 @@ def foreach(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     operands.finish(None, lambda tensor: tensor)
     if not isinstance(result, list):
         return result
+    for index, local in enumerate(result if torch.is_grad_enabled() else ()):
+        gathering.check_gradient_path(op, [column[index] for column in columns.values()], local)
     return [
         ShardedDTensor(local.contiguous(), sharding)
         if sharding
@@ -98,7 +100,7 @@ def on_local(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 def _common_sharding(tensors: list[torch.Tensor], targets: list[torch.Tensor]) -> Sharding | None:
     """The sharding to compute in; None if the operation needs whole tensors."""
     sharding = next(filter(None, map(sharding_of, targets or tensors)), None)
-    if sharding is None or any(sharding_of(target) != sharding for target in targets[1:]):
+    if sharding is None or (len(targets) > 1 and any(sharding_of(t) != sharding for t in targets)):
         return None
     shape = sharding.shape
     for tensor in tensors:

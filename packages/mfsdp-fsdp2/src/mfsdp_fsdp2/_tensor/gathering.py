@@ -112,7 +112,8 @@ def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], resu
     if not trainable or not any(t.is_floating_point() for t in tensors_in((result,), {})):
         return
     # A penalty on the weights may be added to a loss: its gradient is the same on every rank.
-    adds = op.overloadpacket.__name__ in ("add", "add_", "sub", "sub_", "stack")
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    adds = name in ("add", "add_", "sub", "sub_", "stack")
     for tensor in tensors:
         # A stock DTensor on the parameter's mesh is one tensor for all ranks, as ours are.
         is_shared = isinstance(tensor, DTensor) and tensor.device_mesh == trainable[0].device_mesh
