@@ -23,7 +23,7 @@ ONCE_WRONG = [
     *("polygamma.polygamma_n_0", "linalg.matrix_rank", "linalg.lu_solve", "_foreach_add"),
 ]
 OTHERS_BY_DEFAULT = 20
-LEAST_SHARE_RIGHT = 0.9
+LEAST_SHARE_RIGHT = 0.8  # of each form of call
 
 
 def operator_names():

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from fsdp_harness import WIDTH, assert_same, batch, mesh_2d, on_ranks, seeded
 from mfsdp_comm.testing import ranks
 from mfsdp_fsdp2 import fully_shard
+from mfsdp_fsdp2._tensor import unpickled
 from mfsdp_fsdp2.optim import AdamW8bit
 from mfsdp_layout import EvenChunks
 from torch import nn
@@ -67,6 +69,31 @@ def test_an_optimizer_loads_only_its_own_ranks_file(kind, placement):
     assert not fresh.state
     fresh.load_state_dict(file_of(dist.get_rank(), optimizer.state_dict()))
     fresh.step()
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@on_ranks()
+def test_the_first_ranks_file_is_refused_on_all_ranks(placement):
+    saved, model = (fully_shard(layer(seed), **PLACEMENTS[placement]) for seed in (0, 1))
+    first = file_of(0, saved.state_dict())
+    with refused("saved by rank 0 .* rows of rank 1"):
+        model.load_state_dict(first)
+    assert_same(model.weight, layer(1).weight)
+    own = file_of(dist.get_rank(), saved.state_dict())
+    model.load_state_dict(own if dist.get_rank() else first)
+    assert_same(model.weight, layer().weight)
+
+
+@on_ranks()
+def test_ranks_may_take_turns_to_load():
+    saved, model = (fully_shard(layer(seed)) for seed in (0, 1))
+    own = file_of(dist.get_rank(), saved.state_dict())
+    with mock.patch.object(unpickled, "_SECONDS_FOR_PEERS", 0.1):
+        for rank in range(2):
+            if rank == dist.get_rank():
+                model.load_state_dict(own)
+            dist.barrier()
+    assert_same(model.weight, layer().weight)
 
 
 USES = {

@@ -73,5 +73,10 @@ def init_fake_process_group(world_size: int) -> None:
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
 
 
+def job_store() -> dist.Store:
+    store: dist.Store = dist.distributed_c10d._get_default_store()
+    return store
+
+
 def default_device_type() -> str:
     return str(_C._get_accelerator().type)

@@ -100,8 +100,8 @@ class Hooks:
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
         run_for(self.unit, self.unit.bind_sharded_if_idle)
-        for key in compat.parameter_table(module):
-            check_loaded(state.get(prefix + key))
+        for key, own in compat.parameter_table(module).items():
+            check_loaded(state.get(prefix + key), own)
         assigns = compat.load_assigns(metadata)
         # A load of only part of the unit is adopted later, perhaps after the optimizer is built.
         for key, own in compat.parameter_table(module).items() if assigns else ():

@@ -120,7 +120,7 @@ def _cast_loaded_state(
     original: Callable[..., Any], parameter: torch.Tensor, value: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Otherwise an optimizer would find out only halfway through its next step, or never."""
-    check_loaded(value)
+    check_loaded(value, parameter)
     return original(parameter, value, *args, **kwargs)
 
 

@@ -296,11 +296,14 @@ def restore(
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
 
 
-def check_loaded(value: object) -> None:
+def check_loaded(value: object, parameter: object) -> None:
     """Refuse a DTensor, ours or stock, that came from the file of a rank with other rows."""
     if isinstance(value, DTensor) and compat.is_unpickled(value.device_mesh):
         cut = tuple(dim for dim, each in enumerate(value.placements) if not each.is_replicate())
-        if origin := origin_of(value.device_mesh, cut):
+        origin = origin_of(value.device_mesh, cut)
+        if origin and isinstance(parameter, DTensor) and dist.is_initialized():
+            origin.check_with_peers(parameter.device_mesh)
+        elif origin:
             origin.check_rows()
 
 

@@ -6,6 +6,7 @@ An unpickled mesh keeps its writer's coordinate, and the names of its writer's p
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _compat as compat
 
+_SECONDS_FOR_PEERS = 5.0
 _CURE = (
     "A torch.save of sharded tensors holds only its writer's rows. Save a file on every rank and "
     "load each on the same rank and mesh, or use torch.distributed.checkpoint or "
@@ -28,6 +30,7 @@ class Origin:
         self._writer, self._ranks = compat.saved_ranks(mesh)
         self._coordinate = mesh.get_coordinate()
         uncut = [dim for dim in range(mesh.ndim) if dim not in cut_mesh_dims]
+        self._is_agreed = False
         self._groups: dict[int, list[int]] = {}  # the writer's, by mesh dimension
         self._least_world_size = max(self._ranks.values()) + 1
         # The ranks that hold the same piece as the writer. None if it was outside the mesh.
@@ -41,13 +44,22 @@ class Origin:
         return dist.get_rank() in self.holders
 
     def check_rows(self) -> None:
-        if self.is_here():
-            return
+        if not self.is_here():
+            raise RuntimeError(self._refusal())
+
+    def check_with_peers(self, mesh: DeviceMesh) -> None:
+        """Like `check_rows`, but all the ranks that load onto `mesh` raise if one does."""
+        if not self._is_agreed:
+            if refusal := _share(None if self.is_here() else self._refusal(), mesh):
+                raise RuntimeError(refusal)
+            self._is_agreed = True
+
+    def _refusal(self) -> str:
         writer = "a rank outside" if self._writer is None else f"rank {self._writer} of"
         reader = "a process with no process group"
         if dist.is_initialized():
             reader = f"rank {dist.get_rank()} of {dist.get_world_size()}"
-        raise RuntimeError(
+        return (
             f"This sharded tensor was saved by {writer} a mesh of shape {self._mesh.shape}, and "
             f"does not hold the rows of {reader}. {_CURE}"
         )
@@ -76,6 +88,30 @@ class Origin:
             for coordinate, rank in self._ranks.items()
             if all(coordinate[dim] == index for dim, index in fixed)
         ]
+
+
+def _share(refusal: str | None, mesh: DeviceMesh) -> str | None:
+    """This rank's refusal, or else that of a peer which loads at about the same time.
+
+    It is no collective, because ranks may take turns to load. One that hears nothing goes on:
+    its own rows are right.
+    """
+    if mesh.get_coordinate() is None or mesh.size() == 1:
+        return refusal
+    ranks = tuple(mesh.mesh.flatten().tolist())
+    store = dist.PrefixStore(f"mfsdp/loads/{hash(ranks)}", compat.job_store())
+    load = store.add(f"by/{dist.get_rank()}", 1)
+    if refusal:
+        store.set(f"{load}/verdict", refusal)
+        return refusal
+    if store.add(f"{load}/accepted", 1) == len(ranks):
+        store.set(f"{load}/verdict", "")
+    deadline = time.monotonic() + _SECONDS_FOR_PEERS
+    while not store.check([f"{load}/verdict"]):  # `wait` would log its timeout as an error
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.02)
+    return store.get(f"{load}/verdict").decode()
 
 
 def origin_of(mesh: DeviceMesh, cut_mesh_dims: tuple[int, ...]) -> Origin | None:

@@ -186,8 +186,10 @@ def _hide_tensors(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]
             "This state was not saved by mfsdp's AdamW8bit. Load it into the optimizer that "
             "saved it, or start AdamW8bit afresh."
         )
-    for value in compat.leaves(saved["state"]):
-        check_loaded(value)
+    for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for parameter, key in zip(ours["params"], theirs["params"], strict=False):
+            for value in saved["state"].get(key, {}).values():
+                check_loaded(value, parameter)
     return {**saved, "state": {key: _Hidden(state) for key, state in saved["state"].items()}}
 
 
