@@ -30,7 +30,7 @@ def is_unpickled(mesh: DeviceMesh) -> bool:
 
 def mark_unpickled_meshes() -> None:
     """From now on. Stock DTensors are unpickled without any code of ours."""
-    original = getattr(DeviceMesh, "__setstate__", lambda mesh, state: vars(mesh).update(state))
+    original = getattr(DeviceMesh, "__setstate__", lambda mesh, state: mesh.__dict__.update(state))
 
     def set_state(mesh: DeviceMesh, state: dict[str, Any]) -> None:
         original(mesh, state)
@@ -73,9 +73,9 @@ def init_fake_process_group(world_size: int) -> None:
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
 
 
-def job_store() -> dist.Store:
-    store: dist.Store = dist.distributed_c10d._get_default_store()
-    return store
+def job_store(prefix: str) -> Any:
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def default_device_type() -> str:

@@ -99,7 +99,7 @@ def _share(refusal: str | None, mesh: DeviceMesh) -> str | None:
     if mesh.get_coordinate() is None or mesh.size() == 1:
         return refusal
     ranks = tuple(mesh.mesh.flatten().tolist())
-    store = dist.PrefixStore(f"mfsdp/loads/{hash(ranks)}", compat.job_store())
+    store = compat.job_store(f"mfsdp/loads/{hash(ranks)}")
     load = store.add(f"by/{dist.get_rank()}", 1)
     if refusal:
         store.set(f"{load}/verdict", refusal)
