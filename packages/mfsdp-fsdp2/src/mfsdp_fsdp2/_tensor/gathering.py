@@ -131,12 +131,13 @@ def _run_whole(
 ) -> Any:
     written = compat.written_arguments(op)
 
-    def is_written(key: int | str, tensor: torch.Tensor) -> bool:
-        # An extension's schema may have been inferred from C++, and then declares no writes.
-        return key in written or (op.namespace != "aten" and isinstance(tensor, ShardedDTensor))
-
     def take(key: int | str, value: Any) -> Any:
-        return map_value(value, lambda each: operands.take(each, None, is_written(key, each)))
+        if key in written:
+            return map_value(value, lambda each: operands.take(each, None, True))
+        if op.namespace == "aten":
+            return map_value(value, operands.whole)
+        # An extension's schema may have been inferred from C++, and then declares no writes.
+        return map_value(value, lambda t: operands.take(t, None, isinstance(t, ShardedDTensor)))
 
     return op(
         *[take(position, value) for position, value in enumerate(args)],

@@ -111,7 +111,7 @@ def _share(refusal: str | None, mesh: DeviceMesh) -> str | None:
         if time.monotonic() > deadline:
             return None
         time.sleep(0.02)
-    return store.get(f"{load}/verdict").decode()
+    return str(store.get(f"{load}/verdict"), "utf-8")
 
 
 def origin_of(mesh: DeviceMesh, cut_mesh_dims: tuple[int, ...]) -> Origin | None:
