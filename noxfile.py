@@ -62,6 +62,7 @@ INTEROP = [
     ROOT / "packages" / "mfsdp-fsdp2" / "tests" / f"test_{name}.py"
     for name in ("borrowed_placements", "even_chunks", "fsdp2_state", "pipelines", "subclasses")
 ]
+OPERATORS = ROOT / "tests" / "test_operators.py"
 INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
@@ -104,8 +105,16 @@ def interruptions(session: nox.Session) -> None:
     session.run(BIN / "pytest", INTERRUPTIONS, *session.posargs)
 
 
+@nox.session
+def operators(session: nox.Session) -> None:
+    """Try all of torch's operator samples on sharded tensors. Takes hours; `tests` tries a few."""
+    prepare(session, "pytest", "pytest-timeout", "expecttest")
+    session.env["MFSDP_TEST_SAMPLES"] = os.environ.get("MFSDP_TEST_SAMPLES", "all")
+    session.run(BIN / "pytest", OPERATORS, *session.posargs)
+
+
 def prepare_tests(session: nox.Session) -> None:
-    libraries = ["transformers", "peft", "accelerate", "torchao", "chardet"]
+    libraries = ["transformers", "peft", "accelerate", "torchao", "chardet", "expecttest"]
     prepare(session, "pytest", "pytest-timeout", "hypothesis", *libraries)
 
 

@@ -79,6 +79,13 @@ def test_full_tensor_under_a_divide_factor(placement):
     assert_same(twins.model.head.weight.grad, torch.ones(7, WIDTH))
 
 
+@on_ranks()
+def test_a_complex_result_of_a_ranks_own_data_is_refused():
+    weight = shard_blocks(Net()).head.weight
+    with pytest.raises(RuntimeError, match="would not be averaged"):
+        weight * batch(dist.get_rank())[0].cfloat()
+
+
 VIEWS = [
     lambda w: w.T,
     lambda w: w.detach().flatten(),

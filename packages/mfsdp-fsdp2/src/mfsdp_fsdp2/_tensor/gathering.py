@@ -40,7 +40,10 @@ def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         result = _run_whole(op, args, kwargs, operands)
         mesh = next(t.device_mesh for t in (source, *others) if isinstance(t, ShardedDTensor))
         if isinstance(source, ShardedDTensor):  # else the result is each rank's own
-            map_value(result, lambda whole: Sharding(mesh, whole.shape).unify_replicas(whole))
+            drawn = {id(each): each for each in (*tensors_in((result,), {}), *operands.stand_ins)}
+            for whole in drawn.values():
+                Sharding(mesh, whole.shape).unify_replicas(whole)
+        check_gradient_path(op, [source, *others], result)
         return operands.finish(result, wrapper_for([source, *others]))
     # Under CPU offload, each rank's CPU would take minutes to draw all of a large model.
     is_tied_to_device = any(map(kwargs.get, ("generator", "device", "pin_memory")))
@@ -66,12 +69,29 @@ def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     return op(*map_value(args, local), **kwargs)
 
 
+def _rank_into(op: compat.OpOverload, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """Given a tensor subclass, torch's `matrix_rank` leaves `out` unwritten."""
+    if not any(isinstance(each, ShardedDTensor) for each in tensors_in(args, kwargs)):
+        result: torch.Tensor = op.decompose(*args, out=out, **kwargs)
+        return result
+    rank = op.overloadpacket(*args, **kwargs)
+    return out.resize_(rank.shape).copy_(rank)
+
+
+for _overload in ("out", "out_tol_tensor", "atol_rtol_float_out", "atol_rtol_tensor_out"):
+    compat.before_autograd(getattr(torch.ops.aten.linalg_matrix_rank, _overload), _rank_into)
+
+
 def wrapper_for(operands: list[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
     """A result is a replicated DTensor, unless a plain operand may have made ranks differ."""
     if not all(isinstance(operand, DTensor) for operand in operands):
         return lambda whole: whole
     mesh = next(operand.device_mesh for operand in operands if isinstance(operand, DTensor))
-    return lambda whole: ShardedDTensor(whole, Sharding(mesh, whole.shape))
+    return lambda whole: (
+        ShardedDTensor(whole, Sharding(mesh, whole.shape))
+        if whole.layout == torch.strided
+        else whole
+    )
 
 
 def warn_if_gathered(op: compat.OpOverload, operands: Operands) -> None:
@@ -89,10 +109,12 @@ def check_gradient_path(op: compat.OpOverload, tensors: list[torch.Tensor], resu
     if not torch.is_grad_enabled():
         return
     trainable = [t for t in tensors if t.requires_grad and isinstance(t, ShardedDTensor)]
-    if not trainable or not any(t.is_floating_point() for t in tensors_in((result,), {})):
+    results = tensors_in((result,), {})
+    if not trainable or not any(t.is_floating_point() or t.is_complex() for t in results):
         return
     # A penalty on the weights may be added to a loss: its gradient is the same on every rank.
-    adds = op.overloadpacket.__name__ in ("add", "add_", "sub", "sub_", "stack")
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    adds = name in ("add", "add_", "sub", "sub_", "stack")
     for tensor in tensors:
         # A stock DTensor on the parameter's mesh is one tensor for all ranks, as ours are.
         is_shared = isinstance(tensor, DTensor) and tensor.device_mesh == trainable[0].device_mesh
@@ -111,7 +133,12 @@ def _run_whole(
     written = compat.written_arguments(op)
 
     def take(key: int | str, value: Any) -> Any:
-        return map_value(value, lambda tensor: operands.take(tensor, None, key in written))
+        if key in written:
+            return map_value(value, lambda each: operands.take(each, None, True))
+        if op.namespace == "aten":
+            return map_value(value, operands.whole)
+        # An extension's schema may have been inferred from C++, and then declares no writes.
+        return map_value(value, lambda t: operands.take(t, None, isinstance(t, ShardedDTensor)))
 
     return op(
         *[take(position, value) for position, value in enumerate(args)],

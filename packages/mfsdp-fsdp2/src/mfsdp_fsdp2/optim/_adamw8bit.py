@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from .. import _compat as compat
+from .._tensor import check_loaded
 from ._adamw_step import AdamWStep
 from ._blocks import Blocks
 from ._local import (
@@ -185,6 +186,10 @@ def _hide_tensors(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]
             "This state was not saved by mfsdp's AdamW8bit. Load it into the optimizer that "
             "saved it, or start AdamW8bit afresh."
         )
+    for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for parameter, key in zip(ours["params"], theirs["params"], strict=False):
+            for value in saved["state"].get(key, {}).values():
+                check_loaded(value, parameter)
     return {**saved, "state": {key: _Hidden(state) for key, state in saved["state"].items()}}
 
 
