@@ -64,3 +64,16 @@ def test_what_a_module_leaves_alone_is_not_cast_for_its_caller():
     fully_shard(Editing(x.size(1), 2), mp_policy=BF16)(named, listed)
     assert list(named) == ["x", "added"] and named["x"] is x
     assert len(listed) == 1 and listed[0] is x
+
+
+@on_ranks()
+def test_what_a_hook_appends_to_the_callers_list_stays():
+    class Appending(nn.Linear):
+        def forward(self, notes):
+            callers.append("hook")
+            notes.append("module")
+            return super().forward(notes[0])
+
+    callers = [batch()]
+    fully_shard(Appending(callers[0].size(1), 2), mp_policy=BF16)(callers)
+    assert callers[1:] == ["hook", "module"]

@@ -24,6 +24,9 @@ class Copy:
             return
         self._seen = now
         if isinstance(self.original, list):  # whose items may have shifted
+            if len(now) > len(seen) and all(map(operator.is_, seen.values(), self.copy)):
+                self.original.extend(self.copy[len(seen) :])  # Others may have appended too.
+                return
             unconverted = dict(zip(map(id, seen.values()), self.original, strict=False))
             self.original[:] = [unconverted.get(id(item), item) for item in self.copy]
             return
