@@ -56,7 +56,8 @@ def exported(folder, parts, seed):
     if dist.get_rank() == 0:
         assert len(list(folder.glob("*.safetensors"))) == parts
         (folder / "notes").mkdir(exist_ok=True)
-        for name in ("config.json", "model.fp16.safetensors", "notes/model.safetensors"):
+        others = ("model.fp16.safetensors", "pytorch_model.safetensors", "notes/model.safetensors")
+        for name in ("config.json", *others):
             (folder / name).write_text(name)
     return contents(folder)
 

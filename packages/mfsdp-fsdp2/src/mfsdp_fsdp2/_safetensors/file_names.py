@@ -10,7 +10,7 @@ from .common import INDEX
 
 # A variant, such as ".fp16", goes before the part's number, but after ".index".
 _WEIGHTS = re.compile(
-    r"(?:pytorch_)?(?P<kind>model|adapter_model)(?P<variant>\..+?)??(?:-\d+-of-\d+)?"
+    r"(?:pytorch_(?=.*\.bin))?(?P<kind>model|adapter_model)(?P<variant>\..+?)??(?:-\d+-of-\d+)?"
     r"\.(?P<format>safetensors|bin)(?:\.index(?P<index_variant>\..+)?\.json)?"
     r"(?:\.partial)?"  # left by a failed save of an earlier release
 )
