@@ -135,6 +135,29 @@ def test_ordinary_conversions_and_extra_tensors_still_load(tmp_path):
 
 
 @on_ranks()
+def test_masks_and_counts_that_were_stored_as_floats_load_if_they_are_whole(tmp_path):
+    model = sharded(mask=torch.zeros(2, dtype=torch.bool), count=torch.tensor(0))
+    mask, count = torch.tensor([1.0, 0.0]).half(), torch.tensor(7.0).half()
+    store(tmp_path, mask=mask, count=count)
+    load_safetensors(model, tmp_path)
+    assert model.last.mask.tolist() == [True, False] and model.last.count == 7
+    for changes in ({"mask": mask * 2, "count": count}, {"mask": mask, "count": count / 2}):
+        store(tmp_path, **changes)
+        assert_refused(model, tmp_path, "cannot hold")
+
+
+@on_ranks()
+def test_an_index_may_list_the_unstored_name_of_a_tied_weight(tmp_path):
+    model, state = build(), store(tmp_path)
+    model.again = nn.Linear(4, 32, bias=False)
+    model.again.weight = model.last.weight
+    index = {"weight_map": dict.fromkeys([*state, "again.weight"], "m.safetensors")}
+    on_first_rank((tmp_path / "model.safetensors.index.json").write_text, json.dumps(index))
+    assert load_safetensors(fully_shard(model), tmp_path) == []
+    assert torch.equal(whole(model.again.weight), state["last.weight"])
+
+
+@on_ranks()
 def test_tied_weights_must_be_equal_in_the_file(tmp_path):
     model = build()
     model.again = nn.Linear(4, 32, bias=False)

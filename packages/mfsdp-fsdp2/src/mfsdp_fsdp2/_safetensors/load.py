@@ -90,8 +90,11 @@ def _open_all(
         stored.update(dict.fromkeys(opened.keys(), opened))
     if index is not None:
         wanted = [name for names, _ in tensors for name in names]
+        # Some writers list both names of a tied weight, but store only one.
+        found_as_any = {n for names, _ in tensors if homes.keys() & names for n in names}
+        spare = found_as_any - homes.keys()
         for name in [*index, *wanted]:
-            if index.get(name) != homes.get(name):
+            if index.get(name) != homes.get(name) and name not in spare:
                 raise ValueError(
                     f"The index of {path} puts {name!r} in {index.get(name, 'no file')}, but it is "
                     f"in {homes.get(name, 'none of them')}. The index and the files are from "
@@ -160,7 +163,7 @@ def _bytes(values: torch.Tensor) -> torch.Tensor:
 
 
 def _may_not_fit(stored: torch.dtype, wanted: torch.dtype) -> bool:
-    if stored == wanted or stored in INTEGERS:
+    if stored == wanted or stored in INTEGERS or wanted in INTEGERS:
         return stored != wanted
     # bfloat16 has float32's range, but for rounding.
     return torch.finfo(stored).max > 2 * torch.finfo(wanted).max
@@ -168,7 +171,7 @@ def _may_not_fit(stored: torch.dtype, wanted: torch.dtype) -> bool:
 
 def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
     cast = values.to(dtype)
-    if values.dtype in INTEGERS:  # A round trip alone would miss a change of sign.
+    if {values.dtype, dtype} & INTEGERS:  # A round trip alone would miss a change of sign.
         same = torch.equal(cast.to(values.dtype), values)
         return same and torch.equal(cast.double(), values.double())
     return torch.equal(cast.isinf(), values.isinf())

@@ -15,6 +15,7 @@ INTEGERS = {torch.int8, torch.int16, torch.int32, torch.int64}
 INTEGERS |= {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 DEQUANTIZE = "Load the model's unquantized weights, or dequantize these with their scales first."
 
+_MASKS_AND_COUNTS = {torch.bool, torch.int32, torch.int64}
 _DTYPES = {
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -98,8 +99,10 @@ def check_dtype(name: str, stored: torch.dtype, tensor: torch.Tensor, path: Any)
         return
     if stored in INTEGERS and wanted in INTEGERS:
         return
-    is_mask_or_count = stored in (torch.bool, torch.int32, torch.int64)
-    if is_mask_or_count and wanted in FLOATS and not isinstance(tensor, nn.Parameter):
+    # Scripts that convert a file to half precision often convert its masks and counts too.
+    either = {stored, wanted}
+    is_mask_or_count = either & _MASKS_AND_COUNTS and not isinstance(tensor, nn.Parameter)
+    if is_mask_or_count and either & FLOATS and not holds_codes(name, Header((), wanted)):
         return
     cure = "Build the model with that dtype, or convert the file as the model expects."
     if wanted in FLOATS and not stored.is_complex:
