@@ -66,6 +66,13 @@ def test_codes_are_found_however_the_folder_holds_them(tmp_path):
     assert_refused(tmp_path)
 
 
+def test_a_config_may_repeat_a_key(tmp_path):
+    store(tmp_path, {}, use_cache=False)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("{", '{"use_cache": true,', 1))
+    assert not from_pretrained(CAUSAL, tmp_path).config.use_cache
+
+
 def test_an_adapters_base_is_checked(tmp_path):
     model = build()
     model.add_adapter(lora())

@@ -30,7 +30,7 @@ class Pretrained:
         with explaining_failure(name):
             for file in (Path(name, "config.json"), Path(name, "tokenizer_config.json")):
                 if file.exists():
-                    read_json(file)  # transformers would parse a file of any size
+                    read_json(file, allow_repeats=True)  # transformers sets no limit of size
             self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         check_config(name, self._config, context)

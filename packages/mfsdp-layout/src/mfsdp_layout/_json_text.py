@@ -15,7 +15,7 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, allow_repeats: bool = False) -> Any:
     """Parse UTF-8, -16 or -32, with or without a byte-order mark. Faults are `ValueError`s."""
     _limit(len(text), MAX_BYTES, "bytes")
     try:
@@ -23,7 +23,7 @@ def parse_json(text: str | bytes) -> Any:
             text = text.decode(json.detect_encoding(text), "surrogatepass")
         text = text.removeprefix("\ufeff")
         _check_structure(text)
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=None if allow_repeats else _without_repeats)
     except json.JSONDecodeError as error:
         reason = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
     except UnicodeDecodeError as error:

@@ -48,12 +48,11 @@ def _stored(name: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[st
     """The tensors that transformers will only cast: none if one of its quantizers reads them."""
     find = functools.partial(_find, name, options)
     config, adapter, _ = (
-        read_json(file) if (file := find(f"{kind}config.json")) else {}
-        for kind in ("", "adapter_", "generation_")
+        _settings(find(f"{kind}config.json")) for kind in ("", "adapter_", "generation_")
     )
     if not config and (base := adapter.get("base_model_name_or_path")):
         elsewhere = {key: options[key] for key in options.keys() - {"revision", "subfolder"}}
-        config = read_json(file) if (file := _find(base, elsewhere, "config.json")) else {}
+        config = _settings(_find(base, elsewhere, "config.json"))
         find = functools.partial(_find, base, elsewhere)
     if isinstance(given := options.get("config"), transformers.PretrainedConfig):
         config = given.to_dict()
@@ -69,6 +68,10 @@ def _stored(name: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[st
                 headers |= _headers(found or part)
             break
     return {} if _has_quantizer(config) else headers
+
+
+def _settings(file: Path | None) -> dict[str, Any]:
+    return read_json(file, allow_repeats=True) if file else {}
 
 
 def _find(name: str | os.PathLike[str], options: Mapping[str, Any], file: str) -> Path | None:

@@ -32,8 +32,13 @@ def blaming(path: Path) -> Iterator[None]:
         raise ModelError(f"{path}: {str(error)[:_MAX_MESSAGE_LENGTH]}") from None
 
 
-def read_json(path: Path, wanted: str = "a JSON file") -> dict[str, Any]:
-    """The object in a JSON file. `wanted` tells the user what to pass in place of a wrong file."""
+def read_json(
+    path: Path, wanted: str = "a JSON file", *, allow_repeats: bool = False
+) -> dict[str, Any]:
+    """The object in a JSON file. `wanted` tells the user what to pass in place of a wrong file.
+
+    With `allow_repeats`, a key that appears twice has its last value, as in transformers.
+    """
     with blaming(path):
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -41,7 +46,7 @@ def read_json(path: Path, wanted: str = "a JSON file") -> dict[str, Any]:
             raise ValueError("The file is empty.")
         if text.startswith((b"PK", b"GGUF", b"\x80")):
             raise ValueError(f"This kind of file cannot be read. Pass {wanted}.")
-        document = parse_json(text)
+        document = parse_json(text, allow_repeats)
         if not isinstance(document, dict):
             raise ValueError(f"It is not a JSON object. Pass {wanted}.")
         return document
