@@ -1,6 +1,7 @@
 """A fault in `reshard` leaves the device's communicator, and so the model, usable."""
 
 import pytest
+import torch.distributed as dist
 from device_harness import device_mesh, on_devices
 from device_training import twins_on_device
 from fsdp_harness import Net
@@ -20,7 +21,8 @@ class Job:
         return self.twins.model.head.weight.device_mesh.ndim == 2
 
     def reshard(self):
-        reshard(self.twins.model, self.twins.optimizer, device_mesh(2, 1), staging_bytes=4096)
+        mesh = device_mesh(dist.get_world_size(), 1)
+        reshard(self.twins.model, self.twins.optimizer, mesh, staging_bytes=4096)
 
 
 @pytest.mark.parametrize(
@@ -35,8 +37,10 @@ class Job:
 )
 @on_devices(2)
 def test_the_old_model_trains_on(stage, fault):
-    job = Job()
-    fail_at(job, stage, fault, [1])
+    job, last = Job(), dist.get_world_size() - 1
+    if stage[0] is Mover and not last:  # a lone rank receives nothing
+        stage = (Relayout, "allocate", 0)
+    fail_at(job, stage, fault, [last])
     assert not job.is_new
     job.twins.train(1)
     job.reshard()
