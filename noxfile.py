@@ -62,6 +62,21 @@ INTEROP = [
     ROOT / "packages" / "mfsdp-fsdp2" / "tests" / f"test_{name}.py"
     for name in ("borrowed_placements", "even_chunks", "fsdp2_state", "pipelines", "subclasses")
 ]
+# These kill ranks, wait for timeouts or parse huge files. `faults` runs them, for the same reason.
+FAULTS = [
+    ROOT / "tests" / "test_reshard_under_faults.py",
+    *(
+        ROOT / "packages" / f"mfsdp-{package}" / "tests" / f"test_{name}.py"
+        for package, name in (
+            ("comm", "backend_faults"),
+            ("fsdp2", "engine_faults"),
+            ("fsdp2", "interrupted_exports"),
+            ("fsdp2", "interruptions"),
+            ("layout", "layout_limits"),
+            ("reshard", "transfer_faults"),
+        )
+    ),
+]
 OPERATORS = ROOT / "tests" / "test_operators.py"
 INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
@@ -80,7 +95,7 @@ def tests(session: nox.Session) -> None:
     """Run the tests, except those of the other sessions. Arguments go to pytest."""
     prepare_tests(session)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    elsewhere = (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END, *INTEROP)
+    elsewhere = (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END, *INTEROP, *FAULTS)
     session.run(BIN / "pytest", *(f"--ignore={path}" for path in elsewhere), *session.posargs)
 
 
@@ -89,6 +104,13 @@ def interop(session: nox.Session) -> None:
     """Test even shards, tensor subclasses, pipelines and `replicate`. Arguments go to pytest."""
     prepare_tests(session)
     session.run(BIN / "pytest", *INTEROP, *session.posargs)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Test dying ranks, signals, full disks and damaged files. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *FAULTS, *session.posargs)
 
 
 @nox.session
