@@ -117,7 +117,10 @@ def set_up_one_more_time_on_rank_1(name):
 
 @BOTH
 def test_extra_shared_backend_call_is_a_mismatch(name):
-    for message in ranks(2).run(set_up_one_more_time_on_rank_1, name):
+    # New ranks: if an earlier test left a second shared backend, rank 1 would wait on that one.
+    with RankPool(2) as pool:
+        messages = pool.run(set_up_one_more_time_on_rank_1, name)
+    for message in messages:
         assert "rank 0: weights" in message
         assert "rank 1: setting up" in message
 
