@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -11,6 +13,7 @@ _REQUEST = "_mfsdp_memory_format"  # on the storage, where `detach()` and `.data
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+@functools.cache  # every forward asks, for each convolution
 def strides_in(shape: torch.Size, memory_format: torch.memory_format) -> tuple[int, ...]:
     return torch.empty(shape, device="meta", memory_format=memory_format).stride()
 
