@@ -308,6 +308,11 @@ def stock_sharding(
     return sharding
 
 
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in memory as they read, which is how collectives and files take them."""
+    return tensor.contiguous().resolve_conj().resolve_neg()
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's memory. Transports lack some dtypes, but none lacks bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -317,7 +322,7 @@ def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type:
     """Overwrite `tensor` with the values on the group's first rank."""
     if group.size() == 1 or tensor.is_meta or not tensor.numel():
         return
-    staged = tensor.to(device_type).contiguous().resolve_conj().resolve_neg()
+    staged = resolved(tensor.to(device_type))
     dist.broadcast(as_bytes(staged), group=group, group_src=0)
     if staged is not tensor and group.rank():
         tensor.copy_(staged)

@@ -17,7 +17,7 @@ from .._compat import frames
 from . import checkpoint, dispatch
 from .averaging import average_gradient
 from .bounds import Bounds
-from .sharding import EVEN_CURE, Cut, RowShard, Sharding, stock_sharding
+from .sharding import EVEN_CURE, Cut, RowShard, Sharding, resolved, stock_sharding
 from .unpickled import origin_of
 
 _OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
@@ -431,12 +431,7 @@ def shard_like(value: torch.Tensor, sharding: Sharding) -> ShardedDTensor:
         local = local_in(value, sharding)
         if local is None:
             local = sharding.local_copy(whole_of(value))
-        return ShardedDTensor(_resolved(local.detach()), sharding)
-
-
-def _resolved(local: torch.Tensor) -> torch.Tensor:
-    """With its values in memory as they read, which is how collectives and files take them."""
-    return local.contiguous().resolve_conj().resolve_neg()
+        return ShardedDTensor(resolved(local.detach()), sharding)
 
 
 class _ToLocal(torch.autograd.Function):
@@ -448,7 +443,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> ShardedDTensor:
-        return ShardedDTensor(_resolved(gradient), ctx.sharding)
+        return ShardedDTensor(resolved(gradient), ctx.sharding)
 
 
 class _ToWhole(torch.autograd.Function):
