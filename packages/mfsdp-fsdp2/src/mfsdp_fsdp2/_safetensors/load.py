@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .. import _compat as compat
 from .._state.unit import Unit
-from .._tensor import any_sharding_of
+from .._tensor import any_sharding_of, as_bytes
 from .common import INDEX, agreeing, aliases, runtimes_of, sharded_units
 from .file_names import check_not_half_replaced
 from .matching import INTEGERS, Header, check_match, read_headers
@@ -159,7 +159,7 @@ def _check_values(
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:
     """For comparing: as a number, NaN differs from itself."""
-    return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return as_bytes(values.clone(memory_format=torch.contiguous_format))
 
 
 def _may_not_fit(stored: torch.dtype, wanted: torch.dtype) -> bool:
