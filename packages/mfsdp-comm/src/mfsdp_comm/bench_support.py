@@ -2,7 +2,7 @@
 
 from mfsdp_comm._launcher import LOOPBACK, Raised, RankDied, Returned, Workers
 from mfsdp_comm._tools import options
-from mfsdp_comm._tools.bench import llama_8b, meters
+from mfsdp_comm._tools.bench import cable, llama_8b, meters
 from mfsdp_comm._tools.bench.cluster import TIME_LIMIT_SECONDS, Cluster, device_name
 from mfsdp_comm._tools.job import Job, launch
 
@@ -15,6 +15,7 @@ __all__ = [
     "RankDied",
     "Returned",
     "Workers",
+    "cable",
     "device_name",
     "launch",
     "llama_8b",

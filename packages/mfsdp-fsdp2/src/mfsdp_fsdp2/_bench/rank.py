@@ -8,11 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from mfsdp_comm.bench_support import LOOPBACK, TIME_LIMIT_SECONDS, meters
+from mfsdp_comm.bench_support import LOOPBACK, TIME_LIMIT_SECONDS, cable, meters
 from mfsdp_comm.bench_support import Job as Place
 
 from .. import _compat as compat
-from . import cable
 from .engines import Engine, Trainer
 from .workloads import Workload
 
@@ -51,7 +50,6 @@ class Rank:
         place = self.place
         if self.job.is_on_cable:
             cable.move_to(place.rank)
-            os.environ["GLOO_SOCKET_IFNAME"] = cable.INTERFACE
         elif place.store_file is not None:  # Every rank is on this host.
             os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
         torch.set_num_threads(1)

@@ -1,29 +1,18 @@
-"""Runs the engines with one rank on each of two hosts, over a link that is slow for the workload.
+"""Runs the engines with one rank on each of two hosts, over a link that is slow for them."""
 
-A process that has threads cannot enter a user namespace, so a new one does the measuring.
-"""
-
-import pickle
-import shutil
 import statistics
-import subprocess
-import sys
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 
-import click
-from mfsdp_comm.bench_support import Cluster
+from mfsdp_comm.bench_support import Cluster, cable
 
-from . import cable
 from .engines import FLOOR
 from .measure import Measurement, take_turns
 from .rank import Job, Rank, combine
-from .team import RankError, Team, run_teams
+from .team import Team, run_teams
 from .workloads import Workload
 
 _CALIBRATION_STEPS = 5
-_CURE = "--two-hosts needs Linux with user namespaces, iproute2 and the kernel's tbf queue."
 
 
 @dataclass(frozen=True)
@@ -45,46 +34,23 @@ def measure_on_two_hosts(
     jobs: list[Job], share: float, steps: int | None
 ) -> tuple[Link, list[Measurement]]:
     """On a link where a step's collectives take `share` of the floor's step; unlimited at 0."""
-    if missing := [tool for tool in cable.TOOLS if not shutil.which(tool)]:
-        raise click.ClickException(f"Cannot find {', '.join(missing)}. {_CURE}")
     # The hosts share their memory, where `auto` would choose shm and bypass the link.
     jobs = [
         replace(job, backend="torch" if job.engine.takes_backend else None, is_on_cable=True)
         for job in jobs
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        request, answer = Path(folder, "request"), Path(folder, "answer")
-        request.write_bytes(pickle.dumps((jobs, share, steps)))
-        program = f"from {__name__} import serve; serve({folder!r})"
-        status = subprocess.call([*cable.ISOLATED, sys.executable, "-c", program])
-        if status:
-            raise click.ClickException(f"The hosts' process ended with status {status}. {_CURE}")
-        outcome: tuple[Link, list[Measurement]] | Exception = pickle.loads(answer.read_bytes())
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    return cable.call_with_hosts(partial(_measure, jobs, share, steps), "--two-hosts")
 
 
-def serve(folder: str) -> None:
-    jobs, share, steps = pickle.loads(Path(folder, "request").read_bytes())
+def _measure(jobs: list[Job], share: float, steps: int | None) -> tuple[Link, list[Measurement]]:
     cluster = Cluster("cpu", ranks=2)
-    outcome: tuple[Link, list[Measurement]] | Exception
-    try:
-        cable.lay()
-        link = Link(step_bytes(jobs[0].workload), None)
-        if share:
-            [seconds] = run_teams([replace(jobs[0], engine=FLOOR)], cluster, _time_floor)
-            rate = link.step_bytes / (share * seconds)
-            cable.limit(rate)
-            link = replace(link, bytes_per_second=rate)
-        outcome = link, run_teams(jobs, cluster, lambda teams: take_turns(cluster, steps, teams))
-    except RankError as error:
-        outcome = error
-    except OSError as error:
-        outcome = click.ClickException(f"{error}. {_CURE}")
-    except KeyboardInterrupt:  # The command got it too, and reports it.
-        sys.exit(1)
-    Path(folder, "answer").write_bytes(pickle.dumps(outcome))
+    link = Link(step_bytes(jobs[0].workload), None)
+    if share:
+        [seconds] = run_teams([replace(jobs[0], engine=FLOOR)], cluster, _time_floor)
+        rate = link.step_bytes / (share * seconds)
+        cable.limit(rate)
+        link = replace(link, bytes_per_second=rate)
+    return link, run_teams(jobs, cluster, lambda teams: take_turns(cluster, steps, teams))
 
 
 def step_bytes(workload: Workload) -> int:

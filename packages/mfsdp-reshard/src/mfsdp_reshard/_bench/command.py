@@ -4,23 +4,17 @@ import importlib.util
 import json
 import math
 import os
-import pickle
 import platform
-import sys
-import tempfile
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import click
 import torch
-import torch.distributed as dist
-from mfsdp_comm.bench_support import Cluster, Job, launch, llama_8b, meters, options
+from mfsdp_comm.bench_support import Cluster, Job, llama_8b, meters, options
 
-from . import tensors
+from . import launch, tensors
 from .timing import Figures
 
-_TIME_LIMIT_SECONDS = 1800
 # The source, the destination, the raw exchange's two buffers and redistribute's result.
 _COPIES = 5
 
@@ -48,15 +42,18 @@ CASES = _SMALL_CASES | {
     )
 }
 
+# Each names a module beside this one. See Note [Cases on two hosts].
+_ON_TWO_HOSTS = {"snapshots": "snapshots", "weight-sync": "weight_sync"}
+
 
 @click.command()
 @click.option(
     "--case",
     "--workload",
     "names",
-    type=click.Choice(list(CASES)),
+    type=click.Choice([*CASES, *_ON_TWO_HOSTS]),
     multiple=True,
-    help="Run only this. llama-8b runs only if named.",
+    help="Run only this. llama-8b, snapshots and weight-sync run only if named.",
 )
 @options.cpu_or_device_option
 @options.ranks_option
@@ -71,7 +68,7 @@ def bench(
     shrink: int,
     as_json: bool,
 ) -> None:
-    """Time changes of layout beside a raw exchange, DTensor and TorchRec.
+    """Time changes of layout, snapshots and weight sync, each beside its rivals.
 
     It runs on this host or under torchrun. Figures are medians of the slowest rank. Exits with
     status 1 if a result is wrong.
@@ -79,7 +76,8 @@ def bench(
     cluster = Cluster(device_type, ranks)
     if cluster.size < 2:
         raise click.ClickException("One rank has nobody to send to. Use two or more ranks or GPUs.")
-    cases = {name: _shrunk(CASES[name], shrink) for name in _choose(names, cluster)}
+    wanted = [name for name in names or _SMALL_CASES if name in CASES]
+    cases = {name: _shrunk(CASES[name], shrink) for name in _choose(wanted, bool(names), cluster)}
     for name, case in cases.items():
         nbytes = sum(map(math.prod, case.shapes)) * case.dtype.itemsize
         cure = "Use --device cuda with more devices, or raise --shrink."
@@ -92,10 +90,18 @@ def bench(
         cluster.echo(f"{machine}; {cluster.size} ranks of one {each}")
     results = {}
     for name, case in cases.items():
-        if figures := _launch(name, case, repeats, cluster, ranks):
+        if figures := launch.on_ranks(name, partial(_measure, case, repeats), cluster, ranks):
             results[name] = figures
             if not as_json:
                 click.echo(_table(case.title, figures))
+    on_two_hosts = {}
+    for name in (name for name in names if name in _ON_TWO_HOSTS):
+        module = importlib.import_module(f".{_ON_TWO_HOSTS[name]}", __package__)
+        measure = partial(module.measure, repeats=repeats, shrink=shrink)
+        if result := launch.on_two_hosts(name, measure, cluster, ranks, module.BYTES_PER_SECOND):
+            on_two_hosts[name] = result
+            if not as_json:
+                click.echo(f"\n{module.table(result)}")
     if as_json:
         report = {
             "machine": machine,
@@ -105,13 +111,13 @@ def bench(
             "shrink": shrink,
             "milliseconds": {name: each.milliseconds for name, each in results.items()},
             "device_memory": {name: each.device_memory for name, each in results.items()},
+            **on_two_hosts,
         }
         cluster.echo(json.dumps(report, default=asdict))
 
 
-def _choose(names: tuple[str, ...], cluster: Cluster) -> list[str]:
-    """The named cases, or else the small ones that can run."""
-    wanted = list(names or _SMALL_CASES)
+def _choose(wanted: list[str], are_named: bool, cluster: Cluster) -> list[str]:
+    """Cases that cannot run are left out, or refused if the user named them."""
     if not any(CASES[name].moved_tables for name in wanted):
         return wanted
     if not importlib.util.find_spec("torchrec"):
@@ -123,7 +129,7 @@ def _choose(names: tuple[str, ...], cluster: Cluster) -> list[str]:
         if cluster.job is None:
             os.environ.update(PYTHONHASHSEED="0", LOCAL_WORLD_SIZE=str(cluster.size))
         return wanted
-    if names:
+    if are_named:
         raise click.UsageError(f"{obstacle}. {cure}, or pick another --case.")
     cluster.echo(f"{obstacle}, so its cases are left out.", err=True)
     return [name for name in wanted if not CASES[name].moved_tables]
@@ -138,31 +144,13 @@ def _shrunk(case: Case, shrink: int) -> Case:
     return replace(case, title=f"{case.title}, shrunk by {shrink}", shapes=shapes)
 
 
-def _launch(
-    name: str, case: Case, repeats: int, cluster: Cluster, ranks: int | None
-) -> Figures | None:
-    """Run one case in a process group of its own. Only the first process gets the figures."""
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "figures")
-        if launch(partial(_run_rank, name, case, repeats, result), ranks, cluster.device_type):
-            sys.exit(1)
-        figures: Figures | None = pickle.loads(result.read_bytes()) if cluster.is_first else None
-    return figures
+def _measure(case: Case, repeats: int, job: Job) -> Figures:
+    if not case.moved_tables:
+        return tensors.measure(case.shapes, case.dtype, repeats, job.device)
+    from . import tables
 
-
-def _run_rank(name: str, case: Case, repeats: int, result: Path, job: Job) -> int:
-    job.join_group(range(job.world_size), f"reshard {name}", _TIME_LIMIT_SECONDS)
-    if case.moved_tables:
-        from . import tables
-
-        count, rows = len(case.shapes), case.shapes[0][0]
-        figures = Figures(tables.measure(count, rows, case.moved_tables, repeats, job.device), {})
-    else:
-        figures = tensors.measure(case.shapes, case.dtype, repeats, job.device)
-    if job.rank == 0:
-        result.write_bytes(pickle.dumps(figures))
-    dist.destroy_process_group()
-    return 0
+    count, rows = len(case.shapes), case.shapes[0][0]
+    return Figures(tables.measure(count, rows, case.moved_tables, repeats, job.device), {})
 
 
 def _table(title: str, figures: Figures) -> str:
