@@ -121,6 +121,20 @@ def end_to_end(session: nox.Session) -> None:
 
 
 @nox.session
+def recovery(session: nox.Session) -> None:
+    """Test snapshots, and jobs that lose ranks and hosts. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *(session.posargs or ["tests/recovery"]))
+
+
+@nox.session
+def weight_sync(session: nox.Session) -> None:
+    """Test `WeightSync` with real models and between two jobs. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *(session.posargs or ["tests/weight_sync"]))
+
+
+@nox.session
 def interruptions(session: nox.Session) -> None:
     """Raise KeyboardInterrupt at each line of the engine in turn. Arguments go to pytest."""
     prepare(session, "pytest", "pytest-timeout")
