@@ -3,12 +3,15 @@
 from ._errors import LayoutError, ReshardError
 from ._live import reshard
 from ._report import Report
+from ._snapshots import SnapshotError, Snapshots
 from ._transfer import TransferPlan, plan_transfer, transfer
 
 __all__ = [
     "LayoutError",
     "Report",
     "ReshardError",
+    "SnapshotError",
+    "Snapshots",
     "TransferPlan",
     "plan_transfer",
     "reshard",

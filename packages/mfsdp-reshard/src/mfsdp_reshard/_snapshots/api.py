@@ -1,0 +1,196 @@
+"""`Snapshots`, whose calls put the other files' work in order."""
+
+import contextlib
+import operator
+import os
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+
+from .._coordinator import Coordinator, coordinator_of, live_group
+from .files import Folder, Save
+from .loading import RULES, load
+from .peers import Nodes, Peers, threads
+from .state import FlatState, require_dictionary
+from .survey import Found, Survey
+from .votes import SnapshotError, poll, require_same, vote
+from .writer import Writer, thread_name
+
+
+class Snapshots:
+    """Keeps a job's latest state in a node-local `folder`, on `copies` different nodes.
+
+    Every rank of `group`, by default the world, makes each call, and errors are raised on all.
+    Give each job a folder of its own, such as /dev/shm/JOB.
+
+    On a device, the work that follows a `save` waits for its copy. With `overlap=True` only the
+    next `optimizer.step()` waits, so nothing else may change a sharded tensor before that.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        copies: int = 2,
+        group: dist.ProcessGroup | None = None,
+        overlap: bool = False,
+    ) -> None:
+        if type(copies) is not int or copies < 1:
+            raise ValueError(f"copies must be an int, 1 or more, not {copies!r}.")
+        if not os.fspath(folder):
+            raise ValueError("folder is empty. Name one, such as /dev/shm/JOB.")
+        self._folder = Folder(Path(folder).expanduser().absolute())
+        self._copies, self._group, self._overlap = copies, live_group(group), overlap
+        self._writer: Writer | None = None
+        self._has_warned = False
+
+    def save(self, step: int, state: Mapping[str, Any]) -> None:
+        """Copy `state`, which is as for `dcp.save`, and return. Training may go on at once.
+
+        The copies for other nodes travel in the background. This first waits for those of the
+        last call, and raises if they failed.
+        """
+        with self._call() as coordinator:
+            writer = self._writer
+            if writer is None:
+                survey = self._survey(coordinator)
+                writer = self._start_run(coordinator, survey, survey.newest_covered())
+                self._tell(coordinator, survey.notes)
+
+            def reserve() -> tuple[Any, Any]:
+                writer.raise_failure()
+                number = _as_step(step)
+                reserved = writer.reserve(FlatState(state).leaves)
+                return reserved, [number, time.time_ns(), writer.peers.is_closed]
+
+            reserved, answers = poll(coordinator, "saving a snapshot", reserve)
+            steps, times, closed = zip(*answers, strict=True)
+            require_same(coordinator, "the step", steps)
+            if any(closed):
+                writer.peers = Peers(coordinator, writer.nodes)
+            writer.start(steps[0], max(writer.serial + 1, times[0]), reserved)
+
+    def wait(self) -> None:
+        """Return once the last `save` has all its copies. Raises if it failed."""
+        with self._call() as coordinator:
+            self._raise_failure(coordinator)
+
+    def restore(
+        self,
+        state: Mapping[str, Any],
+        *,
+        per_rank: Mapping[str, Literal["keep", "first"]] | None = None,
+    ) -> int | None:
+        """Fill `state` in place from the newest whole step, and return that step.
+
+        Returns None if nothing was ever saved. If no step is whole, or it does not fit, this raises
+        `SnapshotError` and changes nothing. The ranks, nodes and layout may all have changed.
+
+        What differed between ranks goes back to the same rank. With another number of ranks it is
+        refused, unless `per_rank` has a rule for its key: "keep" leaves it as it is, and "first"
+        gives every rank the first one's.
+        """
+        with self._call() as coordinator:
+            self._raise_failure(coordinator)
+            stage = "restoring a snapshot"
+            _, rules = poll(coordinator, stage, lambda: (None, _as_rules(per_rank, state)))
+            require_same(coordinator, "per_rank", rules)
+            survey = self._survey(coordinator)
+            if (found := survey.find()) is None:
+                return None
+            load(coordinator, found, state, rules[0])
+            self._adopt(coordinator, survey, found)
+            self._tell(coordinator, survey.notes)
+        return found.record.step
+
+    def remove(self) -> None:
+        """Delete the snapshots in every rank's folder, and the folder if that leaves it empty."""
+        with self._call() as coordinator:
+            stage = "removing snapshots"
+            writer, self._writer = self._writer, None
+            vote(coordinator, stage, lambda: writer and writer.close())
+            vote(coordinator, stage, lambda: self._folder.prune(None))
+            vote(coordinator, stage, self._folder.remove_if_empty)
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[Coordinator]:
+        coordinator = coordinator_of(self._group)
+        with coordinator.abort_unless_agreed():
+            # Another object's save into the same folder must end too.
+            for thread in threads():
+                if thread.name == thread_name(self._folder):
+                    thread.join()
+            yield coordinator
+
+    def _raise_failure(self, coordinator: Coordinator) -> None:
+        writer = self._writer
+        vote(coordinator, "waiting for a snapshot", lambda: writer and writer.raise_failure())
+
+    def _survey(self, coordinator: Coordinator) -> Survey:
+        _, copies = poll(coordinator, "opening snapshots", lambda: (None, self._copies))
+        require_same(coordinator, "copies", copies)
+        return Survey(coordinator, self._folder)
+
+    def _start_run(self, coordinator: Coordinator, survey: Survey, keep: Save | None) -> Writer:
+        """From here on earlier runs cannot write. Of their steps, only `keep` stays."""
+        run, nodes = survey.next_run, Nodes(survey.nodes, self._copies)
+        self._writer = None
+        vote(coordinator, "opening snapshots", lambda: self._folder.make(run))
+        vote(coordinator, "opening snapshots", lambda: self._folder.prune(run, keep))
+        self._writer = Writer(coordinator, self._folder, nodes, run, self._overlap)
+        if nodes.copies < self._copies and not self._has_warned:
+            self._has_warned = True
+            count = "one node" if nodes.copies == 1 else f"{nodes.copies} nodes"
+            held = "one copy" if nodes.copies == 1 else f"{nodes.copies} copies"
+            survey.notes.append(
+                f"The job runs on {count}, so snapshots keep {held}, not {self._copies}. They "
+                f"outlive a killed process, but not the loss of {count}."
+            )
+        return self._writer
+
+    def _adopt(self, coordinator: Coordinator, survey: Survey, found: Found) -> None:
+        """Give the restored step back the copies that it lost, in case another host fails soon."""
+
+        def delete_damaged() -> None:
+            for rank, file, _ in survey.damaged:
+                if rank == coordinator.rank:
+                    (self._folder.path / file.name).unlink(missing_ok=True)
+
+        try:
+            writer = self._start_run(coordinator, survey, found.save)
+            writer.whole = found.save
+            vote(coordinator, "deleting damaged snapshots", delete_damaged)
+            with coordinator.abort_on_error():
+                failure = writer.recopy(found, survey.holders(found))
+        except SnapshotError as error:
+            failure = str(error)
+        if failure is not None:
+            survey.notes.append(
+                f"Step {found.record.step} was restored, but its lost copies could not be made "
+                f"again: {failure}"
+            )
+
+    def _tell(self, coordinator: Coordinator, notes: list[str]) -> None:
+        for note in notes if coordinator.rank == 0 else ():
+            warnings.warn(note, stacklevel=3)
+
+
+def _as_step(step: Any) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(step, bool) and (number := operator.index(step)) >= 0:
+            return number
+    raise SnapshotError(f"The step must be an int, 0 or more, not {step!r:.40}.")
+
+
+def _as_rules(per_rank: Any, state: Any) -> dict[str, str]:
+    require_dictionary(state)
+    rules = {} if per_rank is None else per_rank
+    if not isinstance(rules, Mapping) or not all(
+        isinstance(key, str) and rule in RULES for key, rule in rules.items()
+    ):
+        raise SnapshotError(f"per_rank must give keys one of {RULES}, but is {per_rank!r}.")
+    return dict(rules)

@@ -1,0 +1,200 @@
+"""One run's saves. See Note [Snapshot terms].
+
+Two sets of files take turns. `reserve` takes those of the step before the last whole one, and
+renames them before anything overwrites them. So a file with a step's name is always whole.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._coordinator import Coordinator
+from .._planner.boxes import ceil_div
+from .checksum import BLOCK_BYTES, checksum
+from .files import Folder, Mapped, Run, Save, Stored
+from .parts import Layout, Packer, Part
+from .peers import Nodes, Peers
+from .record import Record, checksum_of
+from .staging import Staging
+from .survey import Found
+from .votes import SnapshotError, explain
+
+
+class Writer:
+    """Its fields belong to the background thread from `start` until it ends."""
+
+    def __init__(
+        self, coordinator: Coordinator, folder: Folder, nodes: Nodes, run: Run, overlap: bool
+    ) -> None:
+        self._folder, self.nodes, self._run = folder, nodes, run
+        self._rank = coordinator.rank
+        self._packer, self._staging = Packer(coordinator.global_ranks), Staging(overlap)
+        self.peers = Peers(coordinator, nodes)
+        self.whole: Save | None = None
+        """The last step that this run saved or restored."""
+        self.serial = 0
+        self._failure: str | None = None
+        self._has_pruned = False
+        self._kept: list[Mapped] = []  # The files of `whole`.
+        self._kept_record: Path | None = None
+        self._others: list[Mapped] = []  # All other files.
+        self._other_record: Path | None = None
+        self._spare: list[Mapped] = []  # Those of the others that this save has not taken yet.
+
+    def close(self) -> None:
+        self._staging.release()
+
+    def raise_failure(self) -> None:
+        """Once for each failed save."""
+        self._staging.release()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise SnapshotError(failure)
+
+    def reserve(self, leaves: Mapping[str, Any]) -> list[tuple[Part, Mapped]]:
+        parts = self._packer.split(leaves)
+        self._folder.require_newest(self._run)
+        if self._kept and not self._has_pruned:
+            self._folder.prune(self._run)
+            self._has_pruned = True
+        if self._other_record is not None:
+            self._other_record.unlink(missing_ok=True)
+        self._others = [file for file in self._others if file.withdraw()]
+        self._spare = list(self._others)
+        return [(part, self._file_for(part.layout)) for part in parts]
+
+    def start(self, step: int, serial: int, reserved: Sequence[tuple[Part, Mapped]]) -> None:
+        self.serial = serial
+        files, error = [file for _, file in reserved], None
+        try:
+            self._staging.start([part for part, _ in reserved], [file.views for file in files])
+        except Exception as caught:  # The other ranks hear of it at the first vote.
+            error = explain(caught)
+        self.peers.thread = threading.Thread(
+            target=self._in_background,
+            args=(step, Save(*self._run, serial), files, error),
+            name=thread_name(self._folder),
+            daemon=True,
+        )
+        self.peers.thread.start()
+
+    def recopy(self, found: Found, holders: Mapping[str, Sequence[int]]) -> str | None:
+        """Give an earlier run's step all its copies. Returns why that failed. Collective."""
+        try:
+            self._copy_parts(found.save, found.record, holders, found.parts)
+        except SnapshotError as error:
+            return str(error)
+        finally:
+            for file in self._others:
+                if file.path.suffix == ".partial":
+                    file.delete()
+            self._others, self._other_record = [], None  # They must not be reused.
+        return None
+
+    def _copy_parts(
+        self,
+        save: Save,
+        record: Record,
+        holders: Mapping[str, Sequence[int]],
+        held: Mapping[str, Mapped],
+    ) -> tuple[list[Mapped], Path]:
+        """Give each part its copies, then write the record. Returns the new files. Collective."""
+        copies = self.nodes.missing_copies(holders)
+        wanted = [each.part for each in copies if each.receiver == self._rank]
+        received: dict[str, Mapped] = {}
+
+        def allocate() -> None:
+            for part in wanted:
+                received[part] = self._take(save.run, record.sizes[part], b"")
+                received[part].header = b""
+            self._drop_spares()
+
+        def publish() -> None:
+            self._folder.require_newest(self._run)
+            for part, file in received.items():
+                file.publish(Stored(save, part, self._rank, "part"))
+
+        def commit() -> Path:
+            content = record.encode()
+            stored = Stored(save, checksum_of(content), self._rank, "record")
+            self._other_record = self._folder.write(stored, content)
+            return self._other_record
+
+        self.peers.vote(allocate)
+        self.peers.move(copies, {part: file.bytes for part, file in {**held, **received}.items()})
+        self.peers.vote(publish)
+        return list(received.values()), self.peers.vote(commit)
+
+    def _in_background(self, step: int, save: Save, files: list[Mapped], error: str | None) -> None:
+        try:
+            self._complete(step, save, files, error)
+        except SnapshotError as failure:
+            reasons = str(failure).replace("\n", "\n  ")
+            self._failure = f"The snapshot of step {step} failed in the background:{reasons}"
+        except BaseException as failure:
+            self.peers.close()
+            self._failure = (
+                f"The snapshot of step {step} failed in the background: {explain(failure)}\n  "
+                "Look for a rank that is stuck or has died. The last whole step is kept."
+            )
+
+    def _complete(self, step: int, save: Save, files: list[Mapped], error: str | None) -> None:
+        def publish() -> tuple[dict[str, Mapped], dict[str, int]]:
+            if error is not None:
+                raise SnapshotError(error)
+            self._staging.finish()
+            held = {checksum(file.bytes): file for file in files}
+            self._folder.require_newest(self._run)
+            for part, file in held.items():
+                file.publish(Stored(save, part, self._rank, "part"))
+            return held, {part: len(file.bytes) for part, file in held.items()}
+
+        held, answers = self.peers.poll(publish)
+        holders: dict[str, list[int]] = {}
+        for rank, answer in enumerate(answers):
+            for part in answer:
+                holders.setdefault(part, []).append(rank)
+        sizes = {part: size for answer in answers for part, size in answer.items()}
+        ranks = [list(answer) for answer in answers]
+        record = Record(step, self.whole, list(self.nodes.names), ranks, sizes)
+        received, path = self._copy_parts(save, record, holders, held)
+        self._others, self._other_record = self._kept, self._kept_record
+        self._kept, self._kept_record, self.whole = files + received, path, save
+
+    def _file_for(self, layout: Layout) -> Mapped:
+        nbytes = ceil_div(layout.nbytes, BLOCK_BYTES) * BLOCK_BYTES
+        file = self._take(self._run, nbytes, layout.header)
+        if file.header != layout.header:
+            # Equal contents must give equal files, so nothing may be left between the tensors.
+            file.bytes.zero_()
+            header = torch.frombuffer(bytearray(layout.header), dtype=torch.uint8)
+            file.bytes[: len(header)] = header
+            file.header, file.views = layout.header, layout.views(file.bytes)
+        return file
+
+    def _take(self, run: Run, nbytes: int, header: bytes) -> Mapped:
+        if fitting := [file for file in self._spare if len(file.bytes) == nbytes]:
+            file = max(fitting, key=lambda each: each.header == header)
+            self._spare.remove(file)
+            return file
+        try:
+            file = self._folder.allocate(run, nbytes)
+        except SnapshotError:
+            if not self._spare:
+                raise
+            self._drop_spares()  # The state's size has changed, and they take the room.
+            file = self._folder.allocate(run, nbytes)
+        self._others.append(file)
+        return file
+
+    def _drop_spares(self) -> None:
+        while self._spare:
+            self._others.remove(self._spare[-1])
+            self._spare.pop().delete()
+
+
+def thread_name(folder: Folder) -> str:
+    return f"mfsdp-snapshots {folder.path}"
