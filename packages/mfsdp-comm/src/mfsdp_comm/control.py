@@ -13,6 +13,7 @@ from mfsdp_comm import _errors
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._backoff import Backoff, call_with_check
 from mfsdp_comm._control.decision import Decision
+from mfsdp_comm._control.generation import fresh_store
 from mfsdp_comm._control.group import abandon, control_group
 from mfsdp_comm._control.opening import Opening
 from mfsdp_comm._errors import CommunicationError
@@ -27,6 +28,7 @@ __all__ = [
     "abandon",
     "call_with_check",
     "first_difference",
+    "fresh_store",
     "name_ranks",
 ]
 

@@ -17,6 +17,7 @@ from mfsdp_comm._backoff import Backoff
 from mfsdp_comm._control.address import Endpoint
 from mfsdp_comm._control.channel import Channel, neighbours
 from mfsdp_comm._control.decision import Decision
+from mfsdp_comm._control.generation import fresh_store
 from mfsdp_comm._control.link import Link
 from mfsdp_comm._control.monitor import Monitor
 from mfsdp_comm._control.rendezvous import Rendezvous, could_not_connect
@@ -159,10 +160,9 @@ class ControlGroup:
         self._store = None
 
     def _connect_tree(self) -> list[Link]:
-        group, store = self.group, compat.store_of(self.group)
-        # Counted in the store, which can outlive this process's groups and keeps their old keys.
-        generation = store.add(f"mfsdp/generation/{group.rank()}", 1)
-        self._store = compat.PrefixStore(f"mfsdp/{generation}", store)
+        group = self.group
+        ranks, seconds = dist.get_process_group_ranks(group), compat.timeout_seconds(group)
+        self._store = fresh_store(compat.store_of(group), group.rank(), ranks, seconds)
         rendezvous = Rendezvous(group, self._store)
         self._endpoint = rendezvous.choose_endpoint()
         peers = neighbours(group.rank(), group.size())

@@ -1,6 +1,5 @@
 """Connects a rank to chosen peers over gloo, through the process group's store."""
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +9,9 @@ import torch.distributed as dist
 from mfsdp_comm import _compat as compat
 from mfsdp_comm._control import address
 from mfsdp_comm._control.address import Endpoint
+from mfsdp_comm._control.generation import poll
 from mfsdp_comm._control.link import UNANSWERED_TAG
-from mfsdp_comm._errors import CommunicationError, name_ranks
-
-_LONGEST_SLEEP = 0.1
+from mfsdp_comm._errors import CommunicationError
 
 
 class Rendezvous:
@@ -55,21 +53,16 @@ class Rendezvous:
         return first.decode()
 
     def _barrier(self, name: str) -> None:
-        """Polls, because a blocking call holds the store's one connection against other threads."""
         store, group = self._store, self._group
         store.set(f"{name}/{group.rank()}", "here")
         if store.add(f"{name}/count", 1) == group.size():
             store.set(name, "all here")
-        start, timeout = time.monotonic(), compat.timeout_seconds(group)
-        while not store.check([name]):
-            waited = time.monotonic() - start
-            time.sleep(min(waited / 8, _LONGEST_SLEEP))
-            if waited > timeout:
-                ranks = enumerate(dist.get_process_group_ranks(group))
-                if absent := [rank for at, rank in ranks if not store.check([f"{name}/{at}"])]:
-                    raise CommunicationError(
-                        f"Timed out after {timeout:g} s waiting for {name_ranks(absent)}."
-                    )
+        ranks = list(enumerate(dist.get_process_group_ranks(group)))
+        poll(
+            lambda: store.check([name]),
+            lambda: [rank for at, rank in ranks if not store.check([f"{name}/{at}"])],
+            compat.timeout_seconds(group),
+        )
 
 
 def could_not_connect(error: Exception) -> CommunicationError:
