@@ -5,12 +5,12 @@ import hashlib
 import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsInt, TypeGuard, TypeVar
 
 import torch.distributed as dist
 from mfsdp_comm.control import Opening
 from mfsdp_layout import Placement
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
@@ -47,11 +47,12 @@ def reshard(
     After an error, every rank raises and the model trains on as before. So it is after a signal
     whose handler raises, except in the last moments: then every rank has the new layout first.
     """
+    optimizers: list[Optimizer] = []
 
     def check() -> "Relayout":
         from mfsdp_fsdp2.relayout import Relayout  # an extra of this package
 
-        optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or [])
+        optimizers.extend([optimizer] if isinstance(optimizer, Optimizer) else optimizer or [])
         if not all(isinstance(each, Optimizer) for each in optimizers):
             raise ValueError(f"optimizer must be a torch optimizer, or several: {optimizer!r}.")
         return Relayout(model, optimizers, mesh, placement)
@@ -59,6 +60,7 @@ def reshard(
     def prepare(coordinator: Coordinator) -> Prepared:
         move = coordinator.vote("checking the request", _refusing(check))
         leader = _agree(coordinator, move)
+        _refuse_unequal_steps(coordinator, move, optimizers)
         _reduce_gradients(coordinator, move)
         own = coordinator.vote("reading the state", _refusing(move.finish_step))
         manifest = _share(coordinator, leader, own)
@@ -132,6 +134,39 @@ def _agree(coordinator: Coordinator, move: "Relayout") -> int:
                 f"{mesh_of.get(strangers[0], 'outside the group')}. Make the same call on all."
             )
     return members.index(True)
+
+
+def _refuse_unequal_steps(
+    coordinator: Coordinator, move: "Relayout", optimizers: Sequence[Optimizer]
+) -> None:
+    """A death in mid-step can stop only some ranks. Their shards would mix two steps unnoticed."""
+
+    def count() -> tuple[None, list[int] | None]:
+        return None, list(map(_steps_taken, optimizers)) if move.is_member else None
+
+    _, counts = coordinator.poll("comparing the optimizers' steps", count)
+    steps = {
+        rank: f"{', '.join(map(str, own))} steps"
+        for rank, own in zip(coordinator.global_ranks, counts, strict=True)
+        if own is not None
+    }
+    if len(set(steps.values())) > 1:
+        raise LayoutError(
+            f"The ranks' optimizers have taken different numbers of steps:{by_rank(steps)}\n"
+            "Finish the step on the ranks that are behind, or restore a snapshot or a checkpoint."
+        )
+
+
+def _steps_taken(optimizer: Optimizer) -> int:
+    """0 for an optimizer that does not count, such as SGD."""
+    counts = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
+    return max((int(each) for each in counts if _is_count(each)), default=0)
+
+
+def _is_count(value: object) -> TypeGuard[SupportsInt]:
+    if type(value) is Tensor:  # Reading a sharded one could communicate.
+        return value.numel() == 1
+    return isinstance(value, int | float)
 
 
 def _share(coordinator: Coordinator, leader: int, value: T) -> T:
