@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 from .._coordinator import Coordinator, coordinator_of, live_group
 from .files import Folder, Save
-from .loading import RULES, load
-from .peers import Nodes, Peers, threads
+from .loading import load
+from .matching import RULES
+from .peers import Nodes, Peers, wait_for_saves
 from .state import FlatState, require_dictionary
 from .survey import Found, Survey
 from .votes import SnapshotError, poll, require_same, vote
-from .writer import Writer, thread_name
+from .writer import Writer
 
 
 class Snapshots:
@@ -67,12 +68,13 @@ class Snapshots:
                 reserved = writer.reserve(FlatState(state).leaves)
                 return reserved, [number, time.time_ns(), writer.peers.is_closed]
 
-            reserved, answers = poll(coordinator, "saving a snapshot", reserve)
-            steps, times, closed = zip(*answers, strict=True)
-            require_same(coordinator, "the step", steps)
-            if any(closed):
-                writer.peers = Peers(coordinator, writer.nodes)
-            writer.start(steps[0], max(writer.serial + 1, times[0]), reserved)
+            with writer.closing_on_fault():
+                reserved, answers = poll(coordinator, "saving a snapshot", reserve)
+                steps, times, closed = zip(*answers, strict=True)
+                require_same(coordinator, "the step", steps)
+                if any(closed):
+                    writer.peers = Peers(coordinator, writer.nodes)
+                writer.start(steps[0], max(writer.serial + 1, times[0]), reserved)
 
     def wait(self) -> None:
         """Return once the last `save` has all its copies. Raises if it failed."""
@@ -91,8 +93,8 @@ class Snapshots:
         `SnapshotError` and changes nothing. The ranks, nodes and layout may all have changed.
 
         What differed between ranks goes back to the same rank. With another number of ranks it is
-        refused, unless `per_rank` has a rule for its key: "keep" leaves it as it is, and "first"
-        gives every rank the first one's.
+        refused, unless `per_rank` has a rule for its key: "keep" leaves all under that key as it
+        is, and "first" gives every rank the first one's.
         """
         with self._call() as coordinator:
             self._raise_failure(coordinator)
@@ -111,8 +113,8 @@ class Snapshots:
         """Delete the snapshots in every rank's folder, and the folder if that leaves it empty."""
         with self._call() as coordinator:
             stage = "removing snapshots"
-            writer, self._writer = self._writer, None
-            vote(coordinator, stage, lambda: writer and writer.close())
+            vote(coordinator, stage, lambda: self._writer and self._writer.close())
+            self._writer = None
             vote(coordinator, stage, lambda: self._folder.prune(None))
             vote(coordinator, stage, self._folder.remove_if_empty)
 
@@ -120,10 +122,7 @@ class Snapshots:
     def _call(self) -> Iterator[Coordinator]:
         coordinator = coordinator_of(self._group)
         with coordinator.abort_unless_agreed():
-            # Another object's save into the same folder must end too.
-            for thread in threads():
-                if thread.name == thread_name(self._folder):
-                    thread.join()
+            wait_for_saves(self._folder.path)
             yield coordinator
 
     def _raise_failure(self, coordinator: Coordinator) -> None:
@@ -162,9 +161,8 @@ class Snapshots:
 
         try:
             writer = self._start_run(coordinator, survey, found.save)
-            writer.whole = found.save
             vote(coordinator, "deleting damaged snapshots", delete_damaged)
-            with coordinator.abort_on_error():
+            with coordinator.abort_on_error(), writer.closing_on_fault():
                 failure = writer.recopy(found, survey.holders(found))
         except SnapshotError as error:
             failure = str(error)

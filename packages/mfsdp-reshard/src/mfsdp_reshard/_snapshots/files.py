@@ -10,13 +10,14 @@ import shutil
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 
 from .votes import SnapshotError
 
 VERSION = 1
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)  # Linux maps all pages in one call.
 _ANY_VERSION = re.compile(r"snapshots-v(\d+)-.*")
 _RUN = re.compile(rf"snapshots-v{VERSION}-(\d+)-([0-9a-f]+)")
 _FILE = re.compile(r"(\d+)-([0-9a-f]{32})-(\d+)\.(part|record)")
@@ -139,8 +140,7 @@ class Folder:
         path = _scratch(self.make(run))
         try:
             with self.explaining(nbytes), open(_create(path), "wb") as file:
-                # Without this, a full tmpfs would show as a SIGBUS in the middle of a copy.
-                os.posix_fallocate(file.fileno(), 0, nbytes)
+                _reserve(file, nbytes)
             return Mapped(path)
         except BaseException:
             path.unlink(missing_ok=True)
@@ -173,7 +173,7 @@ class Mapped:
     def __init__(self, path: Path) -> None:
         self.path = path
         with path.open("r+b") as file:
-            memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | _POPULATE)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self.header = b""
         """That of the part whose layout the file has, if this rank wrote it."""
@@ -204,6 +204,15 @@ def _scratch(folder: Path) -> Path:
 
 def _create(path: Path) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _reserve(file: BinaryIO, nbytes: int) -> None:
+    """Without this, a full tmpfs would show as a SIGBUS in the middle of a copy."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+    else:  # macOS
+        for start in range(0, nbytes, 1 << 20):
+            file.write(bytes(min(1 << 20, nbytes - start)))
 
 
 def _require_private(path: Path) -> None:

@@ -1,60 +1,40 @@
-"""Fills a state from a step's parts, with `transfer`.
-
-One name may have several *variants*: a plain value or tensor has one for each content that ranks
-gave it, and a sharded tensor one for each mesh. A name with several is per-rank state.
-"""
+"""Fills a state from a step's parts, with `transfer`."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from .._coordinator import Coordinator
-from .._errors import LayoutError, some
+from .._errors import LayoutError
 from .._local_tensors import Shards
 from .._transfer import transfer
 from . import optimizers, values
 from .checksum import checksum
+from .matching import Catalogue, Variant
 from .parts import SHARDED, VALUES, Layout
-from .state import FlatState, is_tensor
+from .state import FlatState
 from .survey import Found
 from .votes import SnapshotError, poll, share, vote
 
-RULES = ("keep", "first")
 _STAGE = "restoring a snapshot"
-
-
-class Variant(NamedTuple):
-    key: str
-    shape: list[int] | None
-    """None for a plain value."""
-    part: str
-    """One that holds it."""
 
 
 def load(coordinator: Coordinator, found: Found, state: Any, per_rank: Mapping[str, str]) -> None:
     """Nothing changes until every rank has found that the state fits."""
-    sources, listed = vote(coordinator, _STAGE, lambda: _open(found))
-    catalogue = _Catalogue(found, share(coordinator, _STAGE, listed), coordinator)
+    sources = vote(coordinator, _STAGE, lambda: _Sources(found))
+    answers = share(coordinator, _STAGE, sources.listed)
+    listed = {part: listing for answer in answers for part, listing in answer.items()}
+    size = len(coordinator.global_ranks)
+    catalogue = Catalogue(found.record, listed, coordinator.rank, size, per_rank)
     flat = vote(coordinator, _STAGE, lambda: FlatState(state))
-    _fit_optimizers(coordinator, flat, catalogue, per_rank)
-    chosen = _match(coordinator, flat, catalogue, per_rank, ())
+    _fit_optimizers(coordinator, flat, catalogue)
+    chosen = _match(coordinator, flat, catalogue, ())
 
-    parts = {each.part for each in chosen.values() if each.shape is None}
-    buffers = {
-        part: torch.empty(catalogue.value_bytes[part], dtype=torch.uint8, device="cpu")
-        for part in parts
-    }
-    _move(coordinator, sources, buffers)
-    decoded = vote(
-        coordinator,
-        _STAGE,
-        lambda: {part: values.decode(data.numpy().tobytes()) for part, data in buffers.items()},
-    )
-    plain = {name: decoded[each.part][name] for name, each in chosen.items() if each.shape is None}
+    plain = _fetch_values(coordinator, found, sources, chosen)
     vote(coordinator, _STAGE, lambda: optimizers.require_same_groups(flat, plain))
-    tensors = {name: each for name, each in chosen.items() if each.shape is not None}
-    _move(coordinator, sources, {_label(n, v.key): flat.leaves[n] for n, v in tensors.items()})
+    wanted = {_label(n, each.key): flat.leaves[n] for n, each in chosen.items() if n not in plain}
+    _move(coordinator, sources.tensors, wanted)
 
     def finish() -> None:
         # A writer renames a file before it overwrites it.
@@ -65,72 +45,55 @@ def load(coordinator: Coordinator, found: Found, state: Any, per_rank: Mapping[s
     vote(coordinator, "loading a snapshot, which has left the state partly restored", finish)
 
 
-class _Catalogue:
-    """Every name in a step, with its variants."""
+class _Sources:
+    """What this rank can send. A part with plain values travels whole, under its checksum."""
 
-    def __init__(self, found: Found, answers: list[dict[str, Any]], coordinator: Coordinator):
-        listed = {part: listing for answer in answers for part, listing in answer.items()}
-        self.step, self.size = found.record.step, len(found.record.ranks)
-        self.value_bytes = {part: listing["bytes"] for part, listing in listed.items()}
-        self.variants: dict[str, dict[str, Variant]] = {}
-        """The lowest rank's comes first."""
-        seen: set[int] = set()
-        for part in (part for parts in found.record.ranks for part in parts):
-            if id(listed[part]) not in seen:  # Most ranks' listings are one object.
-                seen.add(id(listed[part]))
-                for name, key, shape in listed[part]["entries"]:
-                    self.variants.setdefault(name, {}).setdefault(key, Variant(key, shape, part))
-        self.new_size = len(coordinator.global_ranks)
-        own = found.record.ranks[coordinator.rank] if self.size == self.new_size else []
-        self.own = {
-            name: Variant(key, shape, part)
-            for part in own
-            for name, key, shape in listed[part]["entries"]
-        }
+    def __init__(self, found: Found) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.listed: dict[str, list[Any]] = {}
+        """The name, variant and shape of each entry of each part."""
+        for part, file in found.parts.items():
+            layout = Layout.read(file.bytes)
+            if layout.kind == VALUES:
+                self.tensors[part] = file.bytes
+                decoded = _values_in(file.bytes).items()
+                self.listed[part] = [[n, values.fingerprint(each), None] for n, each in decoded]
+                continue
+            shards = layout.shards(file.bytes)
+            self.listed[part] = [
+                self._add(each.name, shards[each.name], each.mesh, layout.kind)
+                for each in layout.entries
+            ]
+
+    def _add(self, name: str, shards: Shards, mesh: str, kind: str) -> list[Any]:
+        contents = (checksum(view.reshape(-1).view(torch.uint8)) for _, view in shards.parts)
+        variant = [mesh] if kind == SHARDED else list(contents)
+        key = values.fingerprint([variant, shards.shape, str(shards.dtype)])
+        earlier = self.tensors.get(_label(name, key))
+        parts = [*(earlier.parts if earlier else []), *shards.parts]
+        distinct = {(tuple(at), view.shape): (at, view) for at, view in parts}
+        self.tensors[_label(name, key)] = shards._replace(parts=list(distinct.values()))
+        return [name, key, shards.shape]
 
 
 def _label(name: str, key: str) -> str:
     return f"{name} #{key[:16]}"
 
 
-def _open(found: Found) -> tuple[dict[str, Shards], dict[str, Any]]:
-    """What this rank can send, and a listing of each of its parts."""
-    sources: dict[str, Shards] = {}
-    boxes: dict[str, dict[Any, torch.Tensor]] = {}
-    listed = {}
-    for part, file in found.parts.items():
-        layout = Layout.read(file.bytes)
-        shards, entries, nbytes = layout.shards(file.bytes), [], 0
-        if layout.kind == VALUES:
-            sources[part], ((_, data),) = shards[""], shards[""].parts
-            nbytes, decoded = len(data), values.decode(data.numpy().tobytes())
-            entries = [[name, values.fingerprint(each), None] for name, each in decoded.items()]
-        for entry in layout.entries if layout.kind != VALUES else ():
-            tensor = shards[entry.name]
-            content = entry.mesh if layout.kind == SHARDED else _content(tensor)
-            key = values.fingerprint([content, entry.shape, entry.dtype])
-            entries.append([entry.name, key, entry.shape])
-            held = boxes.setdefault(label := _label(entry.name, key), {})
-            held.update({(tuple(at), view.shape): view for at, view in tensor.parts})
-            sources[label] = tensor._replace(parts=[(at, view) for (at, _), view in held.items()])
-        listed[part] = {"entries": entries, "bytes": nbytes}
-    return sources, listed
+def _values_in(data: torch.Tensor) -> Any:
+    (content,) = Layout.read(data).views(data)
+    return values.decode(content.numpy().tobytes())
 
 
-def _content(tensor: Shards) -> list[str]:
-    return [checksum(view.reshape(-1).view(torch.uint8)) for _, view in tensor.parts]
-
-
-def _fit_optimizers(
-    coordinator: Coordinator, flat: FlatState, catalogue: _Catalogue, per_rank: Mapping[str, str]
-) -> None:
-    names, saved = optimizers.optimizers_of(flat), catalogue.variants
+def _fit_optimizers(coordinator: Coordinator, flat: FlatState, catalogue: Catalogue) -> None:
+    names = [name for name in optimizers.optimizers_of(flat) if not catalogue.is_kept(name)]
+    saved = catalogue.variants
     own = [names, [name for name in names if optimizers.lacks_state(flat, name, saved)]]
     _, answers = poll(coordinator, _STAGE, lambda: (None, own))
     if lacking := {name for _, each in answers for name in each}:
         # No step, however small, is taken for the snapshot of another model.
         later = tuple({f"{name}.state." for each, _ in answers for name in each})
-        _match(coordinator, flat, catalogue, per_rank, later)
+        _match(coordinator, flat, catalogue, later)
 
     def fit() -> None:
         for name in names:
@@ -140,84 +103,29 @@ def _fit_optimizers(
 
 
 def _match(
-    coordinator: Coordinator,
-    flat: FlatState,
-    catalogue: _Catalogue,
-    per_rank: Mapping[str, str],
-    ignored: tuple[str, ...],
+    coordinator: Coordinator, flat: FlatState, catalogue: Catalogue, ignored: tuple[str, ...]
 ) -> dict[str, Variant]:
-    """The variant that each of this rank's names gets. `ignored` are prefixes of names."""
-    own = [name for name in flat.leaves if not name.startswith(ignored)]
-    saved = {name for name in catalogue.variants if not name.startswith(ignored)}
-    _require_same_names(catalogue.step, saved, _union(coordinator, own))
-    leaves = {name: flat.leaves[name] for name in own}
-    return vote(coordinator, _STAGE, lambda: _choose(leaves, catalogue, per_rank))
+    catalogue.require_same_names(_union(coordinator, flat.leaves), ignored)
+    leaves = {name: leaf for name, leaf in flat.leaves.items() if not name.startswith(ignored)}
+    return vote(coordinator, _STAGE, lambda: catalogue.choose(leaves))
+
+
+def _fetch_values(
+    coordinator: Coordinator, found: Found, sources: _Sources, chosen: Mapping[str, Variant]
+) -> dict[str, Any]:
+    parts = {name: each.part for name, each in chosen.items() if each.shape is None}
+    buffers = {
+        part: torch.empty(found.record.sizes[part], dtype=torch.uint8, device="cpu")
+        for part in set(parts.values())
+    }
+    _move(coordinator, sources.tensors, buffers)
+    decoded = vote(coordinator, _STAGE, lambda: {p: _values_in(b) for p, b in buffers.items()})
+    return {name: decoded[part][name] for name, part in parts.items()}
 
 
 def _union(coordinator: Coordinator, names: Collection[str]) -> set[str]:
     answers = share(coordinator, _STAGE, {"": sorted(names)})
     return set().union(*{id(answer[""]): answer[""] for answer in answers}.values())
-
-
-def _require_same_names(step: int, saved: set[str], wanted: set[str]) -> None:
-    if saved == wanted:
-        return
-    faults = [
-        f"Only {side} has {some(map(repr, sorted(names)))}."
-        for side, names in (("the snapshot", saved - wanted), ("the state", wanted - saved))
-        if names
-    ]
-    cure = "If it is another model's, use another folder or call remove()."
-    if any(".state." in f".{name}" for name in saved - wanted):
-        cure += (
-            " A new optimizer's state_dict() is empty: pass the optimizer itself, or use "
-            "torch.distributed.checkpoint.state_dict.get_state_dict."
-        )
-    raise SnapshotError(
-        f"The snapshot of step {step} does not fit the state, and nothing was changed. "
-        f"{' '.join(faults)} {cure}"
-    )
-
-
-def _choose(
-    leaves: Mapping[str, Any], catalogue: _Catalogue, per_rank: Mapping[str, str]
-) -> dict[str, Variant]:
-    chosen, undecided = {}, []
-    for name in leaves:
-        variants = catalogue.variants[name]
-        prefixes = [key for key in per_rank if f"{name}.".startswith(f"{key}.")]
-        rule = per_rank[max(prefixes, key=len)] if prefixes else None
-        if name in catalogue.own:
-            chosen[name] = catalogue.own[name]
-        elif rule == "keep" and (len(variants) > 1 or catalogue.size == 1):
-            continue  # With one rank, nothing shows which values are its own.
-        elif len(variants) == 1 or rule == "first":
-            chosen[name] = next(iter(variants.values()))
-        else:
-            undecided.append(name)
-    if undecided:
-        raise SnapshotError(
-            f"{some(map(repr, undecided))} differed between the {catalogue.size} ranks that saved "
-            f"step {catalogue.step}, so these {catalogue.new_size} ranks cannot each get their "
-            f"own. Nothing was changed. Pass per_rank={{{undecided[0]!r}: 'keep'}} to leave it as "
-            "it is, or 'first' to give every rank the first one's."
-        )
-    shapes = {name: list(leaf.shape) if is_tensor(leaf) else None for name, leaf in leaves.items()}
-    if misfits := [
-        f"{name!r} is {_spell(each.shape)} in the snapshot and {_spell(shapes[name])} in the state"
-        for name, each in chosen.items()
-        if each.shape != shapes[name]
-    ]:
-        raise SnapshotError(
-            f"The snapshot of step {catalogue.step} does not fit the state, and nothing was "
-            f"changed: {some(misfits)}. If it is another model's, use another folder or call "
-            "remove()."
-        )
-    return chosen
-
-
-def _spell(shape: list[int] | None) -> str:
-    return "a plain value" if shape is None else f"a tensor of shape {tuple(shape)}"
 
 
 def _move(coordinator: Coordinator, sources: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._local_tensors import PLAIN, LocalTensors, Shards, inspect
+from .._local_tensors import LocalTensors, Shards, inspect
 from .._planner.boxes import ceil_div, extents
 from .._planner.manifest import Manifest
 from . import values
-from .state import is_tensor
+from .state import is_sharded, is_tensor
 
 SHARDED, TENSORS, VALUES = "sharded tensors", "plain tensors", "plain values"
 _LENGTH_BYTES = 8
@@ -87,7 +87,7 @@ class Packer:
     def split(self, leaves: Mapping[str, Any]) -> list[Part]:
         tensors = {name: leaf for name, leaf in leaves.items() if is_tensor(leaf)}
         local = inspect(tensors, "state", self._global_ranks)
-        plain = {name for name, tensor in tensors.items() if type(tensor) in PLAIN}
+        plain = {name for name, tensor in tensors.items() if not is_sharded(tensor)}
         if self._key != (local.manifest, plain):
             self._key, self._layouts = (local.manifest, plain), _lay_out(local, plain)
         parts = [

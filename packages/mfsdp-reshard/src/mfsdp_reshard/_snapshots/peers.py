@@ -6,8 +6,9 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -74,8 +75,23 @@ class Peers:
         if self._peers:
             self._gloo = GroupChannel(coordinator.group).connect(self._peers, "snapshots")
         self.is_closed = False
-        self.thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
+        self._folder: Path | None = None
+        # An interrupted `Thread.join` can leave a running thread marked as ended.
+        self._idle = threading.Event()
         _all.add(self)
+
+    def run_in_background(self, folder: Path, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                self._idle.set()
+
+        self._idle.clear()
+        thread = threading.Thread(target=run, name="mfsdp-snapshots", daemon=True)
+        thread.start()
+        self._thread, self._folder = thread, folder
 
     def poll(self, action: Callable[[], tuple[T, Any]]) -> tuple[T, list[Any]]:
         """As `votes.poll`, on these connections."""
@@ -144,8 +160,11 @@ _all: "weakref.WeakSet[Peers]" = weakref.WeakSet()
 _inherited: list[Peers] = []
 
 
-def threads() -> Collection[threading.Thread]:
-    return [each.thread for each in list(_all) if each.thread is not None]
+def wait_for_saves(folder: Path) -> None:
+    """Those of any `Snapshots` of this process."""
+    for each in list(_all):
+        if each._folder == folder:
+            each._idle.wait()
 
 
 def _disown_all() -> None:
@@ -157,11 +176,10 @@ def _disown_all() -> None:
 def _finish_all() -> None:
     """Lets the last save end, but does not wait long for a peer that will never answer."""
     for each in list(_all):
-        if each.thread is not None:
-            each.thread.join(_SECONDS_AT_EXIT)
-            if each.thread.is_alive():
+        if each._thread is not None:
+            if not each._idle.wait(_SECONDS_AT_EXIT):
                 each.close()
-                each.thread.join(_SECONDS_AT_EXIT)
+            each._thread.join(_SECONDS_AT_EXIT)
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -25,7 +25,7 @@ class Staging:
         self._done: dict[torch.device, torch.Event] = {}
         self._hook: Any = None
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def start(self, parts: Sequence[Part], views: Sequence[list[torch.Tensor]]) -> None:
         """After this, the job may change the tensors."""
         self.release()
@@ -46,6 +46,7 @@ class Staging:
             self._enqueue(self._staged[len(early) :])
             self._hook = register_optimizer_step_pre_hook(self._order_after_copies)
 
+    @torch.inference_mode()
     def finish(self) -> None:
         """In the background: wait for the device, and fill the files."""
         for event in self._done.values():

@@ -5,15 +5,20 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
-from .._local_tensors import Shards
+from .. import _compat as compat
 from .votes import SnapshotError
 
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | Shards)
+    return isinstance(value, torch.Tensor)
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, DTensor | compat.ShardedTensor)
 
 
 def require_dictionary(state: Any) -> None:
@@ -80,7 +85,7 @@ class FlatState:
             elif self.statefuls[name] is not value:
                 raise _named_twice(name)
             value = self._exported[name]
-        if not is_tensor(value) and _is_branch(value):
+        if _is_branch(value):
             for _, child_name, child in _children(name, value):
                 self._flatten(child_name, child)
         elif name in self.leaves:
@@ -93,7 +98,7 @@ class FlatState:
             # Its dictionary may hold its own containers, which it may clear before it reads.
             value.load_state_dict(self._rebuild(name, self._exported[name], values, False))
             return value
-        if is_tensor(value) or not _is_branch(value):
+        if not _is_branch(value):
             return values.get(name, value)
         children = _children(name, value)
         new = {key: self._rebuild(at, child, values, in_place) for key, at, child in children}

@@ -4,8 +4,9 @@ Two sets of files take turns. `reserve` takes those of the step before the last 
 renames them before anything overwrites them. So a file with a step's name is always whole.
 """
 
-import threading
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +34,11 @@ class Writer:
         self._rank = coordinator.rank
         self._packer, self._staging = Packer(coordinator.global_ranks), Staging(overlap)
         self.peers = Peers(coordinator, nodes)
-        self.whole: Save | None = None
-        """The last step that this run saved or restored."""
+        self._whole: tuple[int, Save] | None = None  # The last step saved or restored.
         self.serial = 0
         self._failure: str | None = None
         self._has_pruned = False
-        self._kept: list[Mapped] = []  # The files of `whole`.
+        self._kept: list[Mapped] = []  # The files of `_whole`.
         self._kept_record: Path | None = None
         self._others: list[Mapped] = []  # All other files.
         self._other_record: Path | None = None
@@ -46,6 +46,18 @@ class Writer:
 
     def close(self) -> None:
         self._staging.release()
+        self._folder.require_newest(self._run)
+
+    @contextlib.contextmanager
+    def closing_on_fault(self) -> Iterator[None]:
+        """Other ranks may have started a save, and would wait for this one's part in it."""
+        try:
+            yield
+        except SnapshotError:
+            raise
+        except BaseException:
+            self.peers.close()
+            raise
 
     def raise_failure(self) -> None:
         """Once for each failed save."""
@@ -73,16 +85,12 @@ class Writer:
             self._staging.start([part for part, _ in reserved], [file.views for file in files])
         except Exception as caught:  # The other ranks hear of it at the first vote.
             error = explain(caught)
-        self.peers.thread = threading.Thread(
-            target=self._in_background,
-            args=(step, Save(*self._run, serial), files, error),
-            name=thread_name(self._folder),
-            daemon=True,
-        )
-        self.peers.thread.start()
+        work = partial(self._in_background, step, Save(*self._run, serial), files, error)
+        self.peers.run_in_background(self._folder.path, work)
 
     def recopy(self, found: Found, holders: Mapping[str, Sequence[int]]) -> str | None:
         """Give an earlier run's step all its copies. Returns why that failed. Collective."""
+        self._whole = found.record.step, found.save
         try:
             self._copy_parts(found.save, found.record, holders, found.parts)
         except SnapshotError as error:
@@ -118,6 +126,7 @@ class Writer:
                 file.publish(Stored(save, part, self._rank, "part"))
 
         def commit() -> Path:
+            self._folder.require_newest(self._run)
             content = record.encode()
             stored = Stored(save, checksum_of(content), self._rank, "record")
             self._other_record = self._folder.write(stored, content)
@@ -159,11 +168,14 @@ class Writer:
                 holders.setdefault(part, []).append(rank)
         sizes = {part: size for answer in answers for part, size in answer.items()}
         ranks = [list(answer) for answer in answers]
-        record = Record(step, self.whole, list(self.nodes.names), ranks, sizes)
+        # A later step is of a timeline that the job has left.
+        previous = self._whole[1] if self._whole and self._whole[0] <= step else None
+        record = Record(step, previous, list(self.nodes.names), ranks, sizes)
         received, path = self._copy_parts(save, record, holders, held)
         self._others, self._other_record = self._kept, self._kept_record
-        self._kept, self._kept_record, self.whole = files + received, path, save
+        self._kept, self._kept_record, self._whole = files + received, path, (step, save)
 
+    @torch.inference_mode()
     def _file_for(self, layout: Layout) -> Mapped:
         nbytes = ceil_div(layout.nbytes, BLOCK_BYTES) * BLOCK_BYTES
         file = self._take(self._run, nbytes, layout.header)
@@ -194,7 +206,3 @@ class Writer:
         while self._spare:
             self._others.remove(self._spare[-1])
             self._spare.pop().delete()
-
-
-def thread_name(folder: Folder) -> str:
-    return f"mfsdp-snapshots {folder.path}"
