@@ -5,6 +5,8 @@ from ._live import reshard
 from ._report import Report
 from ._snapshots import SnapshotError, Snapshots
 from ._transfer import TransferPlan, plan_transfer, transfer
+from ._weight_sync.options import TensorParallel
+from ._weight_sync.sync import WeightSync
 
 __all__ = [
     "LayoutError",
@@ -12,7 +14,9 @@ __all__ = [
     "ReshardError",
     "SnapshotError",
     "Snapshots",
+    "TensorParallel",
     "TransferPlan",
+    "WeightSync",
     "plan_transfer",
     "reshard",
     "transfer",

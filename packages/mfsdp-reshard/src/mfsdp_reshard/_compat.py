@@ -3,6 +3,7 @@
 # ruff: noqa: E402 (the check must come before the imports that could fail)
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -13,14 +14,24 @@ require_names(
     "mfsdp-reshard",
     """
     torch._C._construct_storage_from_data_pointer
+    torch._C._distributed_c10d.Backend.Options._timeout
     torch._C._distributed_c10d.HashStore
+    torch._C._distributed_c10d.PrefixStore
+    torch._C._distributed_c10d.Store
+    torch._C._distributed_c10d.TCPStore
+    torch._C._distributed_c10d._DistributedBackendOptions
     torch._C._dynamo.guards.TensorGuards
     torch._foreach_copy_
+    torch.distributed.Backend._plugins
+    torch.distributed.ProcessGroup._device_types
     torch.distributed.ProcessGroup._get_backend
     torch.distributed.ProcessGroup._register_backend
     torch.distributed.ProcessGroup._set_default_backend
+    torch.distributed.ProcessGroupGloo._Options._devices
+    torch.distributed.ProcessGroupGloo._Options._threads
     torch.distributed._functional_collectives.AsyncCollectiveTensor
     torch.distributed._shard.sharded_tensor.api.ShardedTensor
+    torch.distributed.distributed_c10d._world.pg_backend_config
     torch.distributed.distributed_c10d._world.pg_group_ranks
     torch.distributed.distributed_c10d._world.pg_map
     torch.distributed.tensor.DTensor._local_tensor
@@ -30,14 +41,27 @@ require_names(
     """,
 )
 
-from torch._C._distributed_c10d import HashStore
+from torch._C._distributed_c10d import (
+    HashStore,
+    PrefixStore,
+    Store,
+    TCPStore,
+    _DistributedBackendOptions,
+)
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["AsyncCollectiveTensor", "ShardedTensor", "StridedShard"]
+__all__ = [
+    "AsyncCollectiveTensor",
+    "PrefixStore",
+    "ShardedTensor",
+    "Store",
+    "StridedShard",
+    "TCPStore",
+]
 
 copy_each = torch._foreach_copy_
 
@@ -129,3 +153,68 @@ def wrap_gloo(group: dist.ProcessGroup, backend: Any) -> dist.ProcessGroup:
 
 def forget_private_group(private: dist.ProcessGroup) -> None:
     c10d._world.pg_group_ranks.pop(private, None)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(torch.device(group._device_types[0]))
+    timeout: timedelta = backend.options._timeout
+    return timeout
+
+
+def joinable_transport(group: dist.ProcessGroup) -> str | None:
+    """The group's accelerator and its transport, as in "cuda:nccl", if a joint group can use it."""
+    for pair in dist.get_backend_config(group).split(","):
+        device, transport = pair.split(":")
+        plugin = dist.Backend._plugins.get(transport.upper())
+        is_known = transport == "nccl" or (plugin is not None and plugin.extended_api)
+        if is_known and device in native_device_types(group):
+            return pair
+    return None
+
+
+def new_joint_group(
+    store: Store, rank: int, size: int, timeout: timedelta, transport: str | None
+) -> dist.ProcessGroup:
+    """A process group of ranks from several worlds, for the control group and an accelerator.
+
+    Torch's own constructor would split it from this job's world, and upset later groups' names.
+    """
+    group, kinds = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType
+    # A group's timeout is its backends'. This one has no peers, and carries nothing.
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout, options._threads = timeout, 1
+    options._devices = [gloo.create_device("127.0.0.1")]
+    group._register_backend(torch.device("cpu"), kinds.GLOO, gloo(HashStore(), 0, 1, options))
+    group._set_default_backend(kinds.GLOO)
+    if transport is not None:
+        device, name = transport.split(":")
+        backend = _new_backend(name, PrefixStore(device, store), rank, size, timeout)
+        kind = kinds.NCCL if name == "nccl" else kinds.CUSTOM
+        group._register_backend(torch.device(device), kind, backend)
+    # Without gloo here, the control group listens where the store's host can reach it.
+    config = c10d._world.pg_backend_config[group] = transport or "cpu:none"
+    c10d._world.pg_map[group] = (config, store)
+    c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
+    return group
+
+
+def end_joint_group(group: dist.ProcessGroup) -> None:
+    for device in group._device_types:
+        if device.type != "cpu":
+            abort(group, device)
+    world = c10d._world
+    for registry in (world.pg_backend_config, world.pg_map, world.pg_group_ranks):
+        registry.pop(group, None)
+
+
+def _new_backend(name: str, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+    if name == "nccl":
+        nccl: Any = dist.ProcessGroupNCCL
+        settings = nccl.Options()
+        settings._timeout = timeout
+        return nccl(store, rank, size, settings)
+    options: Any = _DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size = store, rank, size
+    options.timeout, options.group_id = timeout, "mfsdp weight sync"
+    return dist.Backend._plugins[name.upper()].creator_fn(options, None)

@@ -197,18 +197,26 @@ class Coordinator:
         if _coordinators.get(self.group) is self:
             _coordinators.pop(self.group, None)
 
+    def leave(self, reason: str) -> None:
+        """Close, and have every peer that waits for this rank raise with `reason`."""
+        self._channel.abort(reason)
+        self.cut_connections()
+        self.close()
+
+    def cut_connections(self) -> None:
+        """End every wait for a CPU tensor. Any thread may call this."""
+        # Gloo has no abort, but a wait that times out closes all of the group's connections.
+        gloo: Any = self.cpu_group
+        for peer in self._peers if gloo is not None else ():
+            with contextlib.suppress(RuntimeError):
+                unanswered = gloo.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
+                unanswered.wait(timedelta(milliseconds=1))
+
     def _abort(self, error: BaseException) -> str:
         """Wake every peer that waits for us, and return the first reason that any rank gave."""
         reason = f"rank {self.global_ranks[self.rank]}: {reason_for(error)}"
         reason = self._channel.first_failure(reason)
-        self._channel.abort(reason_for(error))
-        # Gloo has no abort, but a wait that times out closes all of the group's connections.
-        gloo: Any = self.cpu_group
-        for peer in self._peers:
-            with contextlib.suppress(RuntimeError):
-                unanswered = gloo.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
-                unanswered.wait(timedelta(milliseconds=1))
-        self.close()
+        self.leave(reason_for(error))
         return reason
 
     def _disconnect(self) -> None:

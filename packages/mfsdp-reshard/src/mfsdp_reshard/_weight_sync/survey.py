@@ -1,0 +1,115 @@
+"""Every rank's tensors, as all ranks know them."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .._aliasing import same_view
+from .._errors import LayoutError, by_rank, name_ranks
+from .._local_tensors import LocalTensors
+from .._planner.boxes import Box, volume
+from .._planner.manifest import Manifest, TensorMetadata
+
+
+class Entry(NamedTuple):
+    """One name on one side. A tensor-parallel slice has its own shape here, not the whole's."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_plain: bool
+    boxes: frozenset[Box]
+    """Those of all ranks."""
+    ranks: tuple[int, ...]
+
+
+def metas_of(manifest: Manifest) -> dict[str, TensorMetadata]:
+    pairs = zip(manifest.names, (manifest.metas[at] for at in manifest.index), strict=True)
+    return {name: meta for name, meta in pairs if meta}
+
+
+def survey(label: str, manifests: Mapping[int, Manifest]) -> dict[str, Entry]:
+    """From one side's manifests, by global rank. Ranks may have different names."""
+    holders: dict[str, dict[int, TensorMetadata]] = {}
+    for rank, manifest in manifests.items():
+        for name, at in zip(manifest.names, manifest.index, strict=True):
+            metas = holders.setdefault(name, {})
+            if meta := manifest.metas[at]:
+                metas[rank] = meta
+    if not holders:
+        raise LayoutError(f"The {label} is empty on every rank. Pass its tensors.")
+    return {name: _entry(f"{name!r} in the {label}", holders[name]) for name in sorted(holders)}
+
+
+def _entry(subject: str, metas: Mapping[int, TensorMetadata]) -> Entry:
+    if not metas:
+        raise LayoutError(f"{subject} is None on every rank. Pass a tensor, or leave it out.")
+    distinct = set(metas.values())
+    if len({(meta.shape, meta.dtype) for meta in distinct}) > 1:
+        forms = {rank: f"{meta.dtype} of shape {meta.shape}" for rank, meta in metas.items()}
+        raise LayoutError(
+            f"Ranks disagree on {subject}:{by_rank(forms)}\nBuild it the same way on every rank."
+        )
+    shape, dtype = next(iter(distinct))[:2]
+    boxes = frozenset(box for meta in distinct for box in meta.boxes)
+    if sum(map(volume, boxes)) < math.prod(shape):
+        raise LayoutError(
+            f"{subject} is sharded, and only {name_ranks(metas)} passed a part of it. Every rank "
+            "that holds a part must pass it."
+        )
+    is_plain = all(not m.mesh and sum(map(volume, m.boxes)) == math.prod(shape) for m in distinct)
+    return Entry(shape, getattr(torch, dtype), is_plain, boxes, tuple(metas))
+
+
+def require_all_slices(
+    destination: Mapping[str, Entry], places: Mapping[int, int | None], slices: int
+) -> None:
+    """`places` has each rank's `TensorParallel.rank`. A slice that no rank has would stay old."""
+    for ranks, name in {entry.ranks: name for name, entry in destination.items()}.items():
+        given = {rank: places[rank] for rank in ranks}
+        if None in given.values():
+            raise LayoutError(
+                f"{name!r} is in the destination of "
+                f"{name_ranks(rank for rank in ranks if given[rank] is None)}, which passed no "
+                "tensor_parallel. Pass it on every rank of the destination."
+            )
+    if absent := sorted(set(range(slices)) - set(places.values())):
+        raise LayoutError(
+            f"No rank has slice {absent[0]} of the destination's {slices}. Give each rank its own "
+            "place in the tensor-parallel group, as TensorParallel's rank."
+        )
+
+
+def ties_of(tensors: LocalTensors) -> list[list[str]]:
+    """The sets of names under which this rank has the very same memory."""
+    by_address: dict[int, list[list[str]]] = {}
+    for name, parts in tensors.locals.items():
+        if parts:
+            sets = by_address.setdefault(parts[0].data_ptr(), [])
+            if own := next((s for s in sets if _are_same(parts, tensors.locals[s[0]])), None):
+                own.append(name)
+            else:
+                sets.append([name])
+    return [names for sets in by_address.values() for names in sets if len(names) > 1]
+
+
+def _are_same(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> bool:
+    return len(left) == len(right) and all(map(same_view, left, right))
+
+
+def refuse_overlaps(tensors: LocalTensors, names: set[str]) -> None:
+    """Raise if the memory of two of these names overlaps. Strided views may interleave."""
+    spans = sorted(
+        (str(part.device), part.data_ptr(), part.data_ptr() + part.nbytes, name)
+        for name in names
+        for part in tensors.locals.get(name, ())
+        if part.is_contiguous()
+    )
+    for (device, _, stop, name), (beside, start, _, other) in itertools.pairwise(spans):
+        if device == beside and start < stop:
+            raise LayoutError(
+                f"The destination is covered twice where {name!r} and {other!r} share memory. "
+                "Leave one of them out."
+            )
