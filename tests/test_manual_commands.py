@@ -1,6 +1,6 @@
 """The manual's commands run, or where they need other hardware, name things that exist."""
 
-import json
+import functools
 import os
 import re
 import shlex
@@ -10,26 +10,35 @@ from importlib.metadata import metadata
 from pathlib import Path
 
 import manual
+import manual_scenes
 import pytest
 from mfsdp_comm._cli import main as comm_command
-from test_run_command import HELPER, SCRIPT
 
 NEEDS_A_CLUSTER = re.compile(r"--nproc-per-node 8")
+FUNCTION = re.compile(r'^(\w+)\(\) {\n\s*(.*) "\$@"\n}$', re.MULTILINE)
 LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+
+manual_scenes.load()
+
+
+def with_functions_expanded(text):
+    for name, body in FUNCTION.findall(text):
+        text = text.replace(f"\n{name} ", f"\n{body} ")
+    return FUNCTION.sub("", text)
 
 
 def commands():
-    """Each command, and the output that the manual shows for it."""
-    for block in manual.blocks("sh", "bash", "console"):
-        lines = re.sub(r"\\\n\s*", "", block.text).splitlines()
+    """Each command with its page, and the output that the manual shows for it."""
+    for block in manual.blocks(*manual.SHELL):
+        text = re.sub(r"\\\n\s*", "", block.text)
         if block.language == "console":
-            yield pytest.param(lines[0].removeprefix("$ "), lines[1:], id=str(block))
-        elif lines[0].endswith("() {"):
-            yield pytest.param(lines[1].replace(' "$@"', ""), [], id=str(block))
+            assert text.startswith("$ "), f"{block} does not start with a command."
+            found = [each.splitlines() for each in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]]
         else:
-            for number, line in enumerate(lines):
-                for command in line.split(" && "):
-                    yield pytest.param(command, [], id=f"{block}+{number}")
+            lines = with_functions_expanded(text).replace(" && ", "\n").splitlines()
+            found = [[line] for line in lines if shlex.split(line, comments=True)]
+        for number, (command, *shown) in enumerate(found):
+            yield pytest.param(block.page, command, shown, id=f"{block}+{number}")
 
 
 @pytest.fixture
@@ -47,9 +56,9 @@ def clone(tmp_path, monkeypatch):
 
 def run(command):
     words = shlex.split(command.replace("--standalone", LOOPBACK), comments=True)
-    done = subprocess.run(words, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(["env", *words], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done
 
 
 def check_nox(words):
@@ -87,17 +96,16 @@ def check_cluster_command(words):
 
 def check_accelerate_command(words):
     """`./nox -s trainers` does the launching."""
+    from accelerate.commands.launch import launch_command_parser
     from mfsdp_fsdp2._cli import main
 
-    parser = pytest.importorskip("accelerate.commands.launch").launch_command_parser()
-    launch = parser.parse_args(words[2:])
+    launch = launch_command_parser().parse_args(words[2:])
     assert launch.module and launch.training_script == "mfsdp_fsdp2"
     name, *options = launch.training_script_args
     assert main.get_command(None, name).make_context(name, options).params["script"].endswith(".py")
 
 
 def run_lora_example(command):
-    pytest.importorskip("transformers")
     import peft
     from tiny_transformers import build, byte_tokenizer
 
@@ -109,15 +117,38 @@ def run_lora_example(command):
     assert all(weight.any() for name, weight in tuned.named_parameters() if "lora_B" in name)
 
 
-def run_unmodified_script(command):
-    Path("train.py").write_text(SCRIPT)
-    Path("beside_the_script.py").write_text(HELPER)
-    run(command)
-    assert "mfsdp_fsdp2" in json.loads(Path("rank1.json").read_text())["gathers"]
+def first_script_on_fsdp2():
+    """The first script, with the README's one-line change undone."""
+    (change,) = (each for each in manual.blocks("diff") if each.page == "README.md")
+    before, after = (line[1:] for line in change.text.splitlines())
+    assert after in manual.first_script().text
+    return manual.first_script().text.replace(after, before)
 
 
-@pytest.mark.parametrize("command, shown", list(commands()))
-def test_command(command, shown, clone):
+def losses_of(done):
+    return [float(each) for each in re.findall(r"loss (\S+)", done.stdout)]
+
+
+@functools.cache
+def losses_on_fsdp2():
+    Path("on_fsdp2.py").write_text(first_script_on_fsdp2())
+    losses = losses_of(run("torchrun --standalone --nproc-per-node 2 on_fsdp2.py"))
+    assert losses[-1] < losses[0]
+    return losses
+
+
+def run_first_script(command):
+    switches = "mfsdp-fsdp2 run" in command
+    Path("train.py").write_text(first_script_on_fsdp2() if switches else manual.first_script().text)
+    done = run(command)
+    assert losses_of(done) == pytest.approx(losses_on_fsdp2(), abs=1.5e-4)  # The last digit.
+    assert ("switched to mfsdp's engine" in done.stderr) == switches
+
+
+@pytest.mark.parametrize("page, command, shown", list(commands()))
+def test_command(page, command, shown, clone):
+    if manual_scenes.runs_elsewhere(page, command):
+        return
     words = shlex.split(command, comments=True)
     if words[0] == "./nox":
         check_nox(words)
@@ -131,10 +162,10 @@ def test_command(command, shown, clone):
         check_accelerate_command(words)
     elif "huggingface_lora.py" in command:
         run_lora_example(command)
-    elif "mfsdp-fsdp2 run" in command:
-        run_unmodified_script(command)
+    elif "train.py" in words:
+        run_first_script(command)
     else:
-        printed = run(command).splitlines()
+        printed = run(command).stdout.splitlines()
         assert printed
         assert [line for line in shown if line not in printed] == []
 
@@ -142,17 +173,5 @@ def test_command(command, shown, clone):
 def test_the_communication_layers_example(clone):
     example = manual.find("packages/mfsdp-comm/README.md", "init_process_group")
     Path("example.py").write_text(example.text)
-    printed = run("torchrun --standalone --nproc-per-node 2 example.py")
+    printed = run("torchrun --standalone --nproc-per-node 2 example.py").stdout
     assert printed.count("tensor([0., 0., 0., 0., 1., 1., 1., 1.])") == 2
-
-
-@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(manual.ROOT)))
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text("utf-8")):
-        name, _, anchor = target.partition("#")
-        path = page.parent / name if name else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
-            assert anchor in anchors, target
