@@ -53,7 +53,7 @@ def _reaching_stock(method: _Method) -> _Method:
 
 
 class ShardedModule(_Base):
-    """torch's FSDPModule, with every method pointed at our engine (see docs/migration.md)."""
+    """torch's FSDPModule, with every method pointed at our engine (see docs/differences.md)."""
 
     _orig_cls_mro_index = 3
 
