@@ -11,8 +11,13 @@ from mfsdp_comm.testing import ranks
 from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard, summary
 from mfsdp_fsdp2._bench.llama import build_llama
 from mfsdp_fsdp2._bench.workloads import WORKLOADS
-from mfsdp_layout._tool.memory import Setup, estimate_memory
+from mfsdp_layout._tool.estimate import Estimate
+from mfsdp_layout._tool.memory import device_memory, shards_by_rank
+from mfsdp_layout._tool.options import Options
+from mfsdp_layout._tool.parameters import Model
 from torch.distributed.device_mesh import init_device_mesh
+
+training = functools.partial(Options, compute_dtype="float32", reduce_dtype="float32")
 
 
 def compare(name, setup):
@@ -24,10 +29,7 @@ def compare(name, setup):
     if setup.replicas > 1:
         options["mesh"] = init_device_mesh("cpu", (2, 2))
     model = build_llama(workload, functools.partial(fully_shard, **options))
-    units = {}
-    for key, parameter in model.named_parameters():
-        unit = key.split(".")[1] if key.startswith("blocks.") else "root"
-        units.setdefault(unit, {})[key] = tuple(parameter.shape)
+    shapes = {key: tuple(each.shape) for key, each in model.named_parameters()}
     for block in model.blocks:  # complex rotations have no bf16 form, and attention needs no memory
         block.attend = lambda normed, _, b=block: b.query(normed) + b.key(normed) + b.value(normed)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -42,7 +44,8 @@ def compare(name, setup):
     )
     rank = dist.get_rank()
     position = rank % 2 * 2 + rank // 2 if setup.spread_optimizer else rank
-    expected = estimate_memory(units, setup, root="root").per_rank[position]
+    groups = Estimate(Model(shapes, {}, setup), setup).groups
+    expected = device_memory(groups, shards_by_rank(groups, setup)[position], setup)
     assert actual.weight_bytes == pytest.approx(expected.weights, rel=0.05)
     assert actual.gradient_bytes == pytest.approx(expected.gradients, rel=0.05)
     assert actual.buffer_bytes == pytest.approx(expected.buffers, rel=0.05)
@@ -52,11 +55,11 @@ def compare(name, setup):
 @pytest.mark.parametrize(
     "name, setup",
     [
-        ("comm-bound", Setup(2)),  # compute-bound has the same shapes
-        ("many-small", Setup(2)),
-        ("many-small", Setup(3, compute_bytes=2)),
-        ("many-small", Setup(2, strategy="zero2")),
-        ("many-small", Setup(4, replicas=2, spread_optimizer=True)),
+        ("comm-bound", training(2)),  # compute-bound has the same shapes
+        ("many-small", training(2)),
+        ("many-small", training(3, compute_dtype="bfloat16")),
+        ("many-small", training(2, strategy="zero2")),
+        ("many-small", training(4, replicas=2, spread_optimizer=True)),
     ],
 )
 def test_the_estimate_is_within_five_percent(name, setup):

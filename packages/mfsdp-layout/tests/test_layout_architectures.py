@@ -1,9 +1,11 @@
 """The shapes read from a config.json are those that transformers builds from it."""
 
 import json
+import math
 
 import pytest
-from mfsdp_layout._tool.models import read_model
+from mfsdp_layout._readers.from_transformers import build_on_meta
+from mfsdp_layout.models import read_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -82,3 +84,18 @@ def test_checkpoints_that_transformers_saves_are_read(shard_size, files, tmp_pat
     assert read_model(tmp_path).shapes == {
         name: tuple(parameter.shape) for name, parameter in model.named_parameters()
     }
+
+
+@pytest.mark.parametrize(
+    "name, parameters", [("DeepseekV3Config", 671_026_404_352), ("GptOssConfig", 116_829_156_672)]
+)
+def test_transformers_gives_the_published_sizes_of_other_architectures(name, parameters):
+    shapes = build_on_meta(json.loads(getattr(transformers, name)().to_json_string()))
+
+    assert sum(map(math.prod, shapes.values())) == parameters
+
+
+def test_code_that_comes_with_a_model_is_never_run():
+    document = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
+    with pytest.raises(LookupError, match="does not know 'homemade'"):
+        build_on_meta(document)

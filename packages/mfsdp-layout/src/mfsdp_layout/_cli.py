@@ -8,23 +8,42 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from ._placement import BlockAtomic, Placement, RowAtomic, TensorAtomic
+from ._readers.models import find_config, read_model
 from ._tool.chart import draw_svg, draw_text
-from ._tool.memory import STRATEGIES, Setup, estimate_memory
-from ._tool.models import read_model, split_into_units
-from ._tool.report import Report, build_report, format_report, printable
+from ._tool.estimate import Estimate
+from ._tool.options import ALL_LINEAR, DTYPE_BYTES, OPTIMIZERS, STRATEGIES, Options, flag
+from ._tool.parameters import Model
+from ._tool.report import build_report, example_layouts
+from ._tool.text import format_report, printable
 
-_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp32": 4, "bf16": 2, "fp16": 2}
-_OPTIMIZER_STATES = {"adamw": 2, "momentum": 1, "sgd": 0}
-_MAX_RANKS = 1 << 20
 _MAX_TEXT_CHARTS = 4
+# The search that --seq-len starts takes time for each rank and for each block.
+_MAX_SEARCHED_RANKS, _MAX_SEARCHED_BLOCKS = 1 << 16, 1_000
+# Options that mean nothing without another.
+_NEEDS = {
+    "micro_batch": "seq_len",
+    "accumulate": "seq_len",
+    "checkpointing": "seq_len",
+    "implementation": "seq_len",
+    "active_experts": "seq_len",
+    "gpus_per_node": "seq_len",
+    "network_gbit": "seq_len",
+    "lora_targets": "lora_rank",
+    "frozen_dtype": "lora_rank",
+}
 
-_DTYPE = click.Choice(list(_DTYPE_BYTES))
-_COUNT = click.IntRange(min=1)
-_COUNT.name = "integer"
-_RANKS = click.IntRange(1, _MAX_RANKS)
-_RANKS.name = "integer"
+
+def _count(most: int | None = None) -> click.IntRange:
+    kind = click.IntRange(1, most)
+    kind.name = "integer"
+    return kind
+
+
+_DTYPE = click.Choice(list(DTYPE_BYTES))
+_COUNT = _count(1 << 20)
+_option = click.option
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -35,86 +54,96 @@ def command() -> None:
 
 @command.command()
 @click.argument("model", type=click.Path(path_type=Path))
-@click.option("--world-size", type=_RANKS, required=True, help="Ranks in all.")
-@click.option("--replicas", type=_COUNT, default=1, help="Copies of the model (HSDP).")
-@click.option("--spread-optimizer", is_flag=True, help="Shard optimizer state over replicas too.")
-@click.option("--strategy", type=click.Choice(STRATEGIES), default="zero3")
-@click.option("--master-dtype", type=_DTYPE, default="float32", help="Of shards and their state.")
-@click.option("--compute-dtype", type=_DTYPE, default="bfloat16", help="Of gathered weights.")
-@click.option("--reduce-dtype", type=_DTYPE, help="Of reductions.  [default: the compute dtype]")
-@click.option("--optimizer", type=click.Choice(list(_OPTIMIZER_STATES)), default="adamw")
-@click.option("--block-size", type=_COUNT, help="Keep blocks of this many rows on one rank.")
-@click.option("--whole-tensors", is_flag=True, help="Keep each tensor on one rank.")
-@click.option("--max-lanes", type=_COUNT, help="The most buffers per group.  [default: as needed]")
-@click.option("--device-gib", type=float, help="Say whether it fits in this much memory.")
-@click.option("--svg", type=click.Path(path_type=Path), help="Draw the layouts into this file.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
-def plan(model: Path, svg: Path | None, as_json: bool, **options: Any) -> None:
-    """Show the padding, memory per rank and layout of MODEL.
+@_option("--world-size", type=_COUNT, required=True, help="Ranks in all.")
+@_option("--device-gib", type=float, help="Say whether it fits in this much memory.")
+@_option("--seq-len", type=_count(1 << 27), help="Add activations, traffic and a recommendation.")
+@_option("--micro-batch", type=_COUNT, default=1, help="Sequences in one forward on one rank.")
+@_option("--accumulate", type=_COUNT, default=1, help="Micro-batches in one optimizer step.")
+@_option("--checkpointing/--no-checkpointing", help="Recompute each block in backward.")
+@_option(
+    "--implementation",
+    type=click.Choice(["transformers", "plain"]),
+    help="Whether norms and the loss work in fp32, as in transformers, or in the compute dtype.  "
+    "[default: transformers if there is a config.json]",
+)
+@_option(
+    "--active-experts", type=_COUNT, help="Experts for each token.  [default: from config.json]"
+)
+@_option("--gpus-per-node", type=_COUNT, default=8, help="GPUs that share NVLink.")
+@_option("--network-gbit", type=_COUNT, default=400, help="Gbit/s between nodes, for each GPU.")
+@_option("--master-dtype", type=_DTYPE, default="float32", help="Of shards and their state.")
+@_option("--compute-dtype", type=_DTYPE, default="bfloat16", help="Of gathered weights.")
+@_option("--reduce-dtype", type=_DTYPE, help="Of reductions.  [default: the compute dtype]")
+@_option("--optimizer", type=click.Choice(OPTIMIZERS), default="adamw")
+@_option("--lora-rank", type=_COUNT, help="Train only LoRA adapters of this rank.")
+@_option("--lora-targets", default=ALL_LINEAR, help="The adapted modules, such as q_proj,v_proj.")
+@_option("--frozen-dtype", type=_DTYPE, help="Of LoRA's base.  [default: the compute dtype]")
+@_option("--strategy", type=click.Choice(STRATEGIES), default="zero3")
+@_option("--replicas", type=_COUNT, default=1, help="Copies of the model (HSDP).")
+@_option("--spread-optimizer", is_flag=True, help="Shard optimizer state over replicas too.")
+@_option("--tensor-parallel", type=_COUNT, default=1, help="Ranks that split each matrix.")
+@_option("--expert-parallel", type=_COUNT, default=1, help="Ranks that split the experts.")
+@_option("--block-size", type=_count(), help="Keep blocks of this many rows on one rank.")
+@_option("--whole-tensors", is_flag=True, help="Keep each tensor on one rank.")
+@_option("--cut-experts", is_flag=True, help="Shard stacked experts along dimension 1.")
+@_option("--max-lanes", type=_count(), help="The most buffers per group.  [default: as needed]")
+@_option("--shard-embedding", is_flag=True, help="Make the embedding a unit of its own.")
+@_option("--cpu-offload", is_flag=True, help="Keep shards and optimizer state on the host.")
+@_option("--svg", type=click.Path(path_type=Path), help="Draw the layouts into this file.")
+@_option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+def plan(model: Path, svg: Path | None, as_json: bool, **values: Any) -> None:
+    """Say whether MODEL fits and, given --seq-len, how to shard it.
 
     MODEL is a safetensors file, a sharded index, a folder, a Hugging Face config.json, or a
     JSON of names and shapes. Only headers are read.
     """
-    options["reduce_dtype"] = options["reduce_dtype"] or options["compute_dtype"]
-    setup, device_bytes = _setup(options), _device_bytes(options["device_gib"])
-    shapes, notes = read_model(model)
-    estimate = estimate_memory(split_into_units(shapes), setup)
-    report = {"model": str(model), **dict(sorted(options.items())), "notes": notes}
-    report |= build_report(estimate, setup, device_bytes)
-    examples = {unit: estimate.layouts[unit] for unit in (g["units"][0] for g in report["groups"])}
-    if svg and svg.exists() and svg.samefile(model):
+    source = click.get_current_context().get_parameter_source
+    given = [name for name in values if source(name) is not ParameterSource.DEFAULT]
+    for name in "reduce_dtype", "frozen_dtype":
+        values[name] = values[name] or values["compute_dtype"]
+    options = Options(**values)
+    _check(options, given)
+    if svg and svg.exists() and model.exists() and svg.samefile(model):
         raise click.ClickException(f"--svg would overwrite {model}. Name another file.")
+    estimate, notes = _estimate(model, options)
+    report = {"model": str(model), **dict(sorted(values.items())), "notes": notes}
+    report |= build_report(estimate, given)
+    examples = example_layouts(estimate)
     if svg:
         svg.write_text(draw_svg(examples), encoding="utf-8")
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
-    sections = [_heading(report, setup), format_report(report)]
-    sections += [draw_text(*example) for example in list(examples.items())[:_MAX_TEXT_CHARTS]]
-    if len(examples) > _MAX_TEXT_CHARTS:
-        sections.append([f"--svg FILE draws all {len(examples)} groups."])
-    click.echo("\n\n".join("\n".join(lines) for lines in sections))
+    sections = format_report(report, options)
+    if not options.seq_len:  # With it, the output ends in the code to paste.
+        sections += [draw_text(*example) for example in list(examples.items())[:_MAX_TEXT_CHARTS]]
+        if len(examples) > _MAX_TEXT_CHARTS:
+            sections.append([f"--svg FILE draws all {len(examples)} groups."])
+    click.echo("\n\n".join("\n".join(lines) for lines in sections if lines))
 
 
-def _setup(options: dict[str, Any]) -> Setup:
-    return Setup(
-        world_size=options["world_size"],
-        replicas=options["replicas"],
-        spread_optimizer=options["spread_optimizer"],
-        strategy=options["strategy"],
-        master_bytes=_DTYPE_BYTES[options["master_dtype"]],
-        compute_bytes=_DTYPE_BYTES[options["compute_dtype"]],
-        reduce_bytes=_DTYPE_BYTES[options["reduce_dtype"]],
-        optimizer_states=_OPTIMIZER_STATES[options["optimizer"]],
-        placement=_placement(options["block_size"], options["whole_tensors"]),
-        max_lanes=options["max_lanes"],
-    )
-
-
-def _placement(block_size: int | None, whole_tensors: bool) -> Placement:
-    if block_size and whole_tensors:
-        raise click.UsageError("Pass --block-size or --whole-tensors, not both.")
-    if whole_tensors:
-        return TensorAtomic()
-    return BlockAtomic(block_size) if block_size else RowAtomic()
-
-
-def _device_bytes(gib: float | None) -> int | None:
-    if gib is not None and not 0 < gib < 2**33:
+def _check(options: Options, given: Sequence[str]) -> None:
+    for name, needed in _NEEDS.items():
+        if name in given and needed not in given:
+            raise click.UsageError(f"{flag(name)} has no effect without {flag(needed)}. Add that.")
+    if (gib := options.device_gib) is not None and not 0 < gib < 2**33:
         raise click.UsageError(f"--device-gib must be a positive amount of memory, not {gib}.")
-    return None if gib is None else round(gib * 2**30)
+    if options.seq_len and options.world_size > _MAX_SEARCHED_RANKS:
+        raise click.UsageError(f"With --seq-len, the limit is {_MAX_SEARCHED_RANKS:,} ranks.")
+    if problem := options.contradiction():
+        raise ValueError(problem)
 
 
-def _heading(report: Report, setup: Setup) -> list[str]:
-    ranks = f"world size {setup.world_size:,}"
-    if setup.replicas > 1:
-        ranks += f" ({setup.replicas:,} replicas x {setup.shards:,} shards)"
-    return [
-        f"{printable(report['model'])}: {ranks}, {setup.strategy}, {setup.placement}",
-        "{master_dtype} shards, {compute_dtype} compute, {reduce_dtype} reduction, "
-        "{optimizer}".format_map(report),
-        *(f"Note: {note}" for note in report["notes"]),
-    ]
+def _estimate(path: Path, options: Options) -> tuple[Estimate, tuple[str, ...]]:
+    shapes, notes = read_model(path)
+    config = find_config(path) if options.seq_len or options.tensor_parallel > 1 else {}
+    model = Model(shapes, config, options)
+    if options.seq_len and len(model.blocks) > _MAX_SEARCHED_BLOCKS:
+        raise ValueError(f"With --seq-len, the limit is {_MAX_SEARCHED_BLOCKS:,} blocks.")
+    estimate = Estimate(model, options)
+    if options.seq_len and len(estimate.activations.blocks) < len(model.blocks):
+        notes += ("Activations are counted for text alone, not for images or audio.",)
+    return estimate, notes
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,1 +1,1 @@
-"""What the `mfsdp-layout` command is made of. The library does not import it."""
+"""What `mfsdp-layout plan` estimates, recommends and prints."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._integers import ceil_div
 from .._lane import Lane, rank_at
 from .._layout import GlobalLayout
-from .report import printable
+from .text import printable
 
 _TEXT_COLUMNS, _TEXT_BARS, _TEXT_LABEL = 48, 24, 36
 _SVG_BARS = 200

@@ -1,61 +1,35 @@
-"""Estimates what the engine allocates on one rank, from shapes alone."""
+"""What each rank holds of the model, the optimizer's state and the engine's buffers."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._lane import Lane, rank_at, shard_sizes
-from .._layout import GlobalLayout
-from .._placement import Placement, RowAtomic, TensorAtomic
-from .._plan import plan
-from .models import ROOT
+from .._integers import ceil_div
+from .._lane import rank_at, shard_sizes
+from .._readers.models import ROOT
+from .groups import Group, Groups
+from .options import DTYPE_BYTES, Options
+from .parameters import Parameter
 
-STRATEGIES = ("zero3", "zero2", "zero1")
 # Under zero3, one block computes while the next is gathered.
 _SHARED_WEIGHT_SLOTS = 2
+_MOMENTS = {"adamw": 2, "adamw8bit": 2, "muon": 2, "momentum": 1, "sgd": 0}
+_BLOCK_OF_8BIT = 256  # elements that share one fp32 scale
 
-Units = Mapping[str, Mapping[str, Sequence[int]]]
 
+class Shards(NamedTuple):
+    """The bytes that differ between ranks."""
 
-@dataclass(frozen=True)
-class Setup:
-    """How the model is trained. Each `_bytes` is the size of one element."""
-
-    world_size: int
-    replicas: int = 1
-    spread_optimizer: bool = False
-    strategy: str = "zero3"
-    master_bytes: int = 4
-    compute_bytes: int = 4
-    reduce_bytes: int = 4
-    optimizer_states: int = 2
-    placement: Placement = RowAtomic()  # noqa: RUF009 (it is immutable)
-    max_lanes: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.strategy not in STRATEGIES:
-            raise ValueError(f"strategy must be one of {STRATEGIES}, not {self.strategy!r}.")
-        if self.world_size % self.replicas:
-            raise ValueError(
-                f"{self.world_size} ranks do not divide into {self.replicas} replicas. "
-                "The world size counts the ranks of all replicas."
-            )
-        if self.spread_optimizer and self.replicas == 1:
-            raise ValueError("Spreading the optimizer over replicas needs at least 2 replicas.")
-
-    @property
-    def shards(self) -> int:
-        return self.world_size // self.replicas
-
-    @property
-    def layout_ranks(self) -> int:
-        return self.world_size if self.spread_optimizer else self.shards
+    weights: int
+    gradients: int
+    optimizer_state: int
+    cached_weights: int
 
 
 class Memory(NamedTuple):
-    """Bytes on one rank. Activations and the allocator's overhead are not included."""
+    """Bytes on one device, without activations, as if all were held at once."""
 
     weights: int
     gradients: int
@@ -74,86 +48,85 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-class Estimate(NamedTuple):
-    layouts: dict[str, GlobalLayout]
-    per_rank: list[Memory]  # by the layouts' rank
+def shards_by_rank(groups: Groups, options: Options) -> list[Shards]:
+    """In the layouts' order of ranks, in which a spread shard's parts are neighbours."""
+    spread, ranks = options.spread, options.shards * options.spread
+    weights, gradients, state, cached = ([0] * ranks for _ in Shards._fields)
+    for group, count in Counter(each for unit in groups.values() for each in unit).items():
+        numels, states = _group_by_rank(group, options.optimizer, options.master_bytes)
+        size = DTYPE_BYTES[options.frozen_dtype] if group.is_frozen else options.master_bytes
+        for shard in range(options.shards):
+            first = shard // group.expert_parallel * spread
+            # With a spread optimizer, a rank also caches the parts of its peers in other replicas.
+            whole_shard = sum(numels[first : first + spread]) if spread > 1 else 0
+            for own, rank in enumerate(range(shard * spread, (shard + 1) * spread), first):
+                weights[rank] += count * numels[own] * size
+                gradients[rank] += 0 if group.is_frozen else count * numels[own] * size
+                state[rank] += count * states[own]
+                cached[rank] += count * whole_shard * options.compute_bytes
+    return list(map(Shards, weights, gradients, state, cached))
 
 
-def estimate_memory(units: Units, setup: Setup, root: str = ROOT) -> Estimate:
-    """Plan `{unit: {name: shape}}`, in which every unit but `root` is a block."""
-    layouts = _plan_units(units, setup)
-    full = {unit: sum(lane.numel for lane in layouts[unit].lanes) for unit in layouts}
-    weight_slots, gradient_slot = _slots(full, root, setup)
-    unreduced = sum(full.values()) * setup.reduce_bytes if setup.strategy == "zero1" else 0
-    shards = _shard_numels(layouts, setup.layout_ranks)
-    held = _held_numels(layouts, setup.layout_ranks)
-    cached = _cached_numels(shards, setup)
-    per_rank = [
-        Memory(
-            weights=shards[rank] * setup.master_bytes,
-            gradients=shards[rank] * setup.master_bytes,
-            optimizer_state=held[rank] * setup.master_bytes * setup.optimizer_states,
-            weight_slots=weight_slots,
-            gradient_slot=gradient_slot,
-            unreduced_gradients=unreduced,
-            cached_weights=cached[rank] * setup.compute_bytes,
-        )
-        for rank in range(setup.layout_ranks)
-    ]
-    return Estimate(layouts, per_rank)
-
-
-def _plan_units(units: Units, setup: Setup) -> dict[str, GlobalLayout]:
-    layouts: dict[str, GlobalLayout] = {}
-    loads = None
-    for unit, shapes in units.items():
-        layout = plan(shapes, setup.layout_ranks, setup.placement, setup.max_lanes, loads=loads)
-        layouts[unit] = layout
-        if isinstance(setup.placement, TensorAtomic):
-            added = layout.owner_loads()
-            loads = tuple(map(sum, zip(loads, added, strict=True))) if loads else added
-    return layouts
-
-
-def _slots(full: Mapping[str, int], root: str, setup: Setup) -> tuple[int, int]:
-    """Bytes of all weight slots, and of the gradient slot, given each unit's full elements."""
-    released = [n for unit, n in full.items() if setup.strategy == "zero3" and unit != root]
-    own = sum(full.values()) - sum(released)
-    shared = min(_SHARED_WEIGHT_SLOTS, len(released)) * max(released, default=0)
+def device_memory(groups: Groups, shards: Shards, options: Options) -> Memory:
+    gathered = {unit: gathered_bytes(groups[unit], options) for unit in groups}
+    reduced = {unit: trained_numel(groups[unit]) * options.reduce_bytes for unit in groups}
+    released = [gathered[unit] for unit in groups if is_resharded(unit, options)]
+    kept = sum(gathered.values()) - sum(released)
     # A unit that stays gathered reduces its gradients in its own slot, if they fit.
-    reduced = released if setup.reduce_bytes <= setup.compute_bytes else full.values()
-    return (own + shared) * setup.compute_bytes, max(reduced, default=0) * setup.reduce_bytes
+    apart = [n for unit, n in reduced.items() if is_resharded(unit, options) or n > gathered[unit]]
+    on_device = not options.cpu_offload
+    return Memory(
+        weights=shards.weights * on_device,
+        gradients=shards.gradients * on_device,
+        optimizer_state=shards.optimizer_state * on_device,
+        weight_slots=kept + min(_SHARED_WEIGHT_SLOTS, len(released)) * max(released, default=0),
+        gradient_slot=max(apart, default=0),
+        unreduced_gradients=sum(reduced.values()) if options.strategy == "zero1" else 0,
+        cached_weights=shards.cached_weights,
+    )
 
 
-def _shard_numels(layouts: Mapping[str, GlobalLayout], ranks: int) -> list[int]:
-    lanes = Counter(lane for layout in layouts.values() for lane in layout.lanes)
-    numels = [0] * ranks
-    for lane, count in lanes.items():
-        for rank, size in enumerate(shard_sizes(lane)):
-            numels[rank] += count * size
-    return numels
+def is_resharded(unit: str, options: Options) -> bool:
+    """Whether the unit gives up its gathered weights after forward."""
+    return options.strategy == "zero3" and unit != ROOT
 
 
-def _held_numels(layouts: Mapping[str, GlobalLayout], ranks: int) -> list[int]:
-    """Each rank's elements without padding. Blocks that are laid out alike are walked once."""
-    spans: Counter[tuple[Lane, int, int]] = Counter()
-    for layout in layouts.values():
-        for name in layout.names:
-            index, offset = layout.locate(name)
-            if numel := math.prod(layout.shape(name)):
-                spans[layout.lanes[index], offset, offset + numel] += 1
-    held = [0] * ranks
-    for (lane, start, stop), count in spans.items():
+def gathered_bytes(unit: Sequence[Group], options: Options) -> int:
+    return sum(group.gathered_numel for group in unit) * options.compute_bytes
+
+
+def trained_numel(unit: Sequence[Group]) -> int:
+    return sum(group.padded_numel for group in unit if not group.is_frozen)
+
+
+@functools.lru_cache(maxsize=16)
+def _group_by_rank(group: Group, optimizer: str, itemsize: int) -> tuple[list[int], list[int]]:
+    """Each rank's elements with their padding, and its bytes of state, which has no padding."""
+    layout = group.layout
+    numels = [sum(sizes) for sizes in zip(*map(shard_sizes, layout.lanes), strict=True)]
+    states = [0] * layout.world_size
+    for each in () if group.is_frozen else group.parameters:
+        if not (numel := math.prod(each.shape)):
+            continue
+        index, start = layout.locate(each.name)
+        lane, stop, row = layout.lanes[index], start + numel, math.prod(layout.shape(each.name)[1:])
+        row_bytes = _state_of_row(each, row, group.cuts_experts, optimizer, itemsize)
         for rank in range(rank_at(lane, start), rank_at(lane, stop - 1) + 1):
             overlap = min(stop, lane.boundary(rank + 1)) - max(start, lane.boundary(rank))
-            held[rank] += count * overlap
-    return held
+            states[rank] += overlap // row * row_bytes
+    return numels, states
 
 
-def _cached_numels(shards: Sequence[int], setup: Setup) -> list[int]:
-    """With a spread optimizer, a rank also caches the shards of its peers in other replicas."""
-    if not setup.spread_optimizer:
-        return [0] * len(shards)
-    size = setup.replicas
-    merged = [sum(shards[first : first + size]) for first in range(0, len(shards), size)]
-    return [numel for numel in merged for _ in range(size)]
+def _state_of_row(
+    parameter: Parameter, row: int, cuts_experts: bool, optimizer: str, itemsize: int
+) -> int:
+    shape = parameter.shape
+    moments = 1 if optimizer == "muon" and parameter.is_hidden_matrix else _MOMENTS[optimizer]
+    if optimizer != "adamw8bit":
+        return moments * row * itemsize
+    if len(shape) < 2:
+        return moments * row * DTYPE_BYTES["float32"]
+    # Blocks run along the longer side of the dimension that is cut.
+    run = max(shape[0], shape[2]) if cuts_experts and len(shape) == 3 else row
+    scales = row // run * ceil_div(run, _BLOCK_OF_8BIT)
+    return moments * (row + scales * DTYPE_BYTES["float32"])

@@ -1,105 +1,129 @@
-"""Gathers an estimate's figures into the record that `--json` prints, and words it as tables."""
+"""Gathers an estimate and the advice into the record that `--json` prints."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from .._integers import ceil_div
 from .._layout import GlobalLayout
-from .memory import Estimate, Setup
+from .advice import Choice, find_remedies, recommend
+from .estimate import Estimate
+from .groups import Group
+from .options import Options, as_flags
+from .snippet import write_snippet
 
 Report = dict[str, Any]
 
-_MEMORY_LABELS = {
-    "weights": "weights",
-    "gradients": "gradients",
-    "optimizer_state": "optimizer state",
-    "weight_slots": "buffers: gathered weights",
-    "gradient_slot": "buffers: gradients to reduce",
-    "unreduced_gradients": "buffers: unreduced gradients",
-    "cached_weights": "buffers: cached weights",
-    "total": "total, without activations",
-}
+_ASSUMED_GIB = 80
 
 
-def build_report(estimate: Estimate, setup: Setup, device_bytes: int | None) -> Report:
-    alike: dict[object, list[str]] = {}
-    for unit, layout in estimate.layouts.items():
-        sizes = tuple(lane.numel for lane in layout.lanes)
-        shapes = tuple(sorted(map(layout.shape, layout.names)))
-        alike.setdefault((sizes, layout.shard_numel, shapes), []).append(unit)
-    groups = [_group(units, estimate.layouts[units[0]], setup) for units in alike.values()]
-    counts = {
+def build_report(estimate: Estimate, pinned: Collection[str]) -> Report:
+    """`pinned` names the options that the user gave."""
+    options, memory = estimate.options, estimate.memory
+    groups = [_group(group, units, options) for group, units in _alike(estimate)]
+    report: Report = {
         key: sum(group[key] * len(group["units"]) for group in groups)
         for key in ("parameters", "padding", "fsdp2_padding")
     }
-    memory = max(estimate.per_rank, key=lambda memory: memory.total)
-    return {
-        **counts,
+    shards = estimate.shards
+    report |= {
         "groups": groups,
         "bytes_per_rank": {**memory._asdict(), "buffers": memory.buffers, "total": memory.total},
-        "device_bytes": device_bytes,
-        "fits": None if device_bytes is None else memory.total <= device_bytes,
+        "host_bytes_per_rank": (sum(shards) - shards.cached_weights) * options.cpu_offload,
+        "device_bytes": options.device_bytes,
+        "usable_bytes": options.usable_bytes,
+        "fits": estimate.fits,
+        "remedies": list(map(_choice, find_remedies(estimate))),
     }
+    if options.seq_len:
+        report |= _step(estimate) | {"recommendation": _recommendation(estimate, pinned)}
+    return report
 
 
-def _group(units: list[str], layout: GlobalLayout, setup: Setup) -> Report:
-    shapes = [layout.shape(name) or (1,) for name in layout.names]
-    parameters = sum(map(math.prod, shapes))
-    # FSDP2 pads each parameter's rows to a multiple of the shard count, blind to any blocks.
-    fsdp2_shard = sum(ceil_div(rows, setup.shards) * math.prod(rest) for rows, *rest in shapes)
+def example_layouts(estimate: Estimate) -> dict[str, GlobalLayout]:
+    """One for each row of the report's groups, by its label."""
     return {
-        "units": units,
-        "parameters": parameters,
-        "lanes": len(layout.lanes),
-        "shard_numel": layout.shard_numel,
-        "padding": sum(lane.numel for lane in layout.lanes) - parameters,
-        "fsdp2_padding": fsdp2_shard * setup.shards - parameters,
+        _label(group, units, estimate.options): group.layout for group, units in _alike(estimate)
     }
 
 
-def format_report(report: Report) -> list[str]:
-    rows = [["group", "count", "parameters", "lanes", "per rank", "padding", "FSDP2 padding"]]
-    for group in report["groups"]:
-        sizes = (len(group["units"]), group["parameters"], group["lanes"], group["shard_numel"])
-        rows.append([printable(group["units"][0]), *(f"{n:,}" for n in sizes), *_padding(group)])
-    rows.append(["whole model", "", f"{report['parameters']:,}", "", "", *_padding(report)])
-
-    used = report["bytes_per_rank"]
-    memory = [["memory on the fullest rank", ""]]
-    memory += [
-        [f"  {text}", _bytes(used[key])] for key, text in _MEMORY_LABELS.items() if used[key]
-    ]
-    lines = [*_table(rows), "", *_table(memory)]
-    if report["device_bytes"] is not None:
-        device, spare = _bytes(report["device_bytes"]), report["device_bytes"] - used["total"]
-        if report["fits"]:
-            lines.append(f"Fits in {device}, leaving {_bytes(spare)} for activations.")
-        else:
-            lines.append(f"Does not fit in {device}: {_bytes(-spare)} over, before activations.")
-    return lines
+def _alike(estimate: Estimate) -> list[tuple[Group, list[str]]]:
+    """Groups of the same shapes and sizes, as the first of them and the units of all."""
+    alike: dict[object, tuple[Group, list[str]]] = {}
+    for unit, groups in estimate.groups.items():
+        for group in groups:
+            layout = group.layout
+            sizes = tuple(lane.numel for lane in layout.lanes)
+            shapes = tuple(sorted(map(layout.shape, layout.names)))
+            key = (sizes, layout.shard_numel, shapes, group.is_frozen)
+            alike.setdefault(key, (group, []))[1].append(unit)
+    return list(alike.values())
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, which would act on a terminal and are illegal in XML."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _label(group: Group, units: list[str], options: Options) -> str:
+    if group.expert_parallel > 1:
+        return f"{units[0]} (experts)"
+    return units[0] + (" (adapters)" if options.lora_rank and not group.is_frozen else "")
 
 
-def _padding(record: Report) -> list[str]:
-    parameters = record["parameters"] or 1
-    return [f"{record[key] / parameters:.2%}" for key in ("padding", "fsdp2_padding")]
+def _group(group: Group, units: list[str], options: Options) -> Report:
+    shards = options.shards // group.expert_parallel
+    shapes = [each.shape or (1,) for each in group.parameters]
+    # FSDP2 pads each parameter's rows to a multiple of the shard count, blind to any blocks.
+    fsdp2_shard = sum(ceil_div(rows, shards) * math.prod(rest) for rows, *rest in shapes)
+    return {
+        "label": _label(group, units, options),
+        "units": units,
+        "parameters": group.numel,
+        "lanes": len(group.layout.lanes),
+        "shard_numel": group.layout.shard_numel,
+        "padding": group.padded_numel - group.numel,
+        "fsdp2_padding": fsdp2_shard * shards - group.numel,
+    }
 
 
-def _bytes(count: int) -> str:
-    for power, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if count >> power:
-            return f"{count / 2**power:.2f} {unit}"
-    return f"{count} B"
+def _step(estimate: Estimate) -> Report:
+    options, activations = estimate.options, estimate.activations
+    memory = {}
+    for key, is_on in ("without_checkpointing", False), ("with_checkpointing", True):
+        peak = estimate.under(dataclasses.replace(options, checkpointing=is_on)).peak
+        held = activations.held(options.tokens, is_on)
+        memory[key] = {"activations": held, "peak": peak.nbytes, "moment": peak.moment}
+    sent: Counter[str] = Counter()
+    between_nodes: Counter[str] = Counter()
+    for each in estimate.transfers:
+        sent.update({each.kind: each.sent})
+        between_nodes.update({each.kind: each.between_nodes(options)})
+    return {
+        "step_memory": memory,
+        "loss_bytes": options.tokens * activations.loss,
+        "peak_bytes": estimate.peak.nbytes,
+        "traffic": {
+            kind: {"sent": n, "between_nodes": between_nodes[kind]} for kind, n in sent.items() if n
+        },
+        "step_seconds": estimate.seconds,
+    }
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    ]
+def _choice(choice: Choice) -> Report:
+    estimate = choice.estimate
+    return {
+        "flags": as_flags(choice.changes),
+        "bytes": estimate.needed,
+        "padding_share": estimate.padding,
+        "fits": estimate.fits,
+    }
+
+
+def _recommendation(given: Estimate, pinned: Collection[str]) -> Report:
+    """Its "code" is None if nothing fits."""
+    sized = dataclasses.replace(given.options, device_gib=given.options.device_gib or _ASSUMED_GIB)
+    record: Report = {"device_bytes": sized.device_bytes, "code": None}
+    if (choice := recommend(given.under(sized), pinned)) is None:
+        return record
+    options = choice.estimate.options
+    record |= {key: getattr(options, key) for key in ("strategy", "replicas", "checkpointing")}
+    record |= {"placement": repr(options.placement), "step_seconds": choice.estimate.seconds}
+    return record | _choice(choice) | {"code": write_snippet(given.model, options)}

@@ -8,7 +8,7 @@ from .._integers import Shape, as_int
 
 Parameters = Iterator[tuple[str, Shape]]
 
-_MAX_LAYERS = 10_000
+MAX_LAYERS = 10_000
 
 # What each family takes for a key that the file leaves out.
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
@@ -25,6 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": {"num_key_value_heads": 4, **_GEMMA},
     "gemma3": {"tie_word_embeddings": True},
 }
+FAMILIES = tuple(_DEFAULTS)
 # Gemma 3's published files leave out even these, inside `text_config` and `vision_config`.
 _GEMMA3_TEXT = {
     **_DEFAULTS["gemma3_text"],
@@ -68,19 +69,14 @@ class _Config:
 
     def layers(self) -> range:
         count = self.size("num_hidden_layers", minimum=0)
-        if count > _MAX_LAYERS:
-            raise ValueError(f'"num_hidden_layers" is {count:,}; the limit is {_MAX_LAYERS:,}.')
+        if count > MAX_LAYERS:
+            raise ValueError(f'"num_hidden_layers" is {count:,}; the limit is {MAX_LAYERS:,}.')
         return range(count)
 
 
 def shapes_from_config(document: dict[str, Any]) -> dict[str, Shape]:
-    """The parameters of the causal language model, with tied weights once."""
-    family = document.get("model_type")
-    if not isinstance(family, str) or family not in _DEFAULTS:
-        raise ValueError(
-            f"Unknown architecture: model_type is {reprlib.repr(family)}, not one of "
-            f"{', '.join(_DEFAULTS)}. Pass the model's safetensors, or a JSON of names and shapes."
-        )
+    """The parameters of a causal language model of `FAMILIES`, with tied weights once."""
+    family = document["model_type"]
     config = text = _Config(family, document, _DEFAULTS[family])
     if family == "gemma3":
         text = _Config("gemma3_text", document.get("text_config"), _GEMMA3_TEXT)
@@ -164,7 +160,7 @@ def _expert_count(config: _Config, layer: int) -> int:
     if config.family == "mixtral":
         return config.size(key)
     dense_layers = config.values.get("mlp_only_layers") or []
-    if not isinstance(dense_layers, list) or len(dense_layers) > _MAX_LAYERS:
+    if not isinstance(dense_layers, list) or len(dense_layers) > MAX_LAYERS:
         raise ValueError('"mlp_only_layers" must be a list of layer numbers.')
     if layer in dense_layers or (layer + 1) % config.size("decoder_sparse_step", 1):
         return 0

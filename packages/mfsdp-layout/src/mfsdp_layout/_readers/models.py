@@ -1,17 +1,20 @@
 """Reads a model's names and shapes from whichever file or folder the user has."""
 
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._integers import Shape
-from .architectures import shapes_from_config, ties_embeddings
+from . import from_transformers
+from .architectures import FAMILIES, shapes_from_config, ties_embeddings
 from .files import blaming, check_count, check_names, files_in_index, read_json
 from .safetensors_header import Stored, read_header, stored_shape
 
 ROOT = "(root)"
-_BLOCK = re.compile(r"(?:.*?\.)??[0-9]{1,9}(?=\.)")
+_BLOCK = re.compile(r"(?:.*?\.)??[0-9]{1,9}(?=\.)", re.DOTALL)
+_CONFIG_KEYS = {"model_type", "architectures", "hidden_size"}
 _KINDS = "a safetensors file, its index, a folder, a config.json or a JSON of names and shapes"
 
 
@@ -26,6 +29,23 @@ def read_model(path: Path) -> Model:
         if not model.shapes:
             raise ValueError("It holds no tensors.")
         return model
+
+
+def find_config(path: Path) -> dict[str, Any]:
+    """The Hugging Face configuration of the language model at `path`, or {} if it has none."""
+    if path.is_file() and path.suffix.lower() != ".safetensors":
+        document = read_json(path)
+        if "weight_map" not in document:
+            return _text_config(document)
+    beside = (path if path.is_dir() else path.parent) / "config.json"
+    return _text_config(read_json(beside)) if beside.exists() else {}
+
+
+def _text_config(document: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(document.get("model_type"), str):
+        return {}
+    inner = document.get("text_config")
+    return document | inner if isinstance(inner, dict) else document
 
 
 def split_into_units(shapes: Mapping[str, Shape]) -> dict[str, dict[str, Shape]]:
@@ -65,11 +85,25 @@ def _read_file(path: Path) -> Model:
     document = read_json(path, _KINDS)
     if isinstance(document.get("weight_map"), dict):
         return _read_index(files_in_index(document, path.parent), path.parent)
-    if document.keys() & {"model_type", "architectures", "hidden_size"}:
+    if document.keys() & _CONFIG_KEYS:
         notes = ("The configuration is quantized; it is counted as if it were not.",)
-        return Model(shapes_from_config(document), notes * ("quantization_config" in document))
+        return Model(_read_config(document), notes * ("quantization_config" in document))
     check_names(document)
     return Model({name: stored_shape(name, shape) for name, shape in document.items()})
+
+
+def _read_config(document: dict[str, Any]) -> dict[str, Shape]:
+    family = document.get("model_type")
+    if family in FAMILIES:
+        return shapes_from_config(document)
+    if isinstance(family, str) and from_transformers.is_installed():
+        return from_transformers.ask_transformers(document)
+    cure = "Install transformers and torch" if isinstance(family, str) else 'Add "model_type"'
+    raise ValueError(
+        f"Unknown architecture: model_type is {reprlib.repr(family)}, not one of "
+        f"{', '.join(FAMILIES)}. {cure}, or pass the model's safetensors or a JSON of names and "
+        "shapes."
+    )
 
 
 def _read_index(files: Mapping[str, Path], folder: Path) -> Model:
