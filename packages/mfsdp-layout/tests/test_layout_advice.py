@@ -44,7 +44,8 @@ def test_mixtral_on_64_gpus_is_told_how_to_fit(capsys):
         (LLAMA, "--world-size 8 --seq-len 4096 --micro-batch 8 --device-gib 80", "--micro-batch 1"),
         (QWEN, "--world-size 64 --strategy zero2 --device-gib 80", "--strategy zero3"),
         (QWEN, "--world-size 64 --replicas 8 --device-gib 80", "--spread-optimizer"),
-        (QWEN, "--world-size 8 --seq-len 4096 --device-gib 80", "--checkpointing"),
+        (QWEN, "--world-size 8 --seq-len 4096 --device-gib 80", "--checkpointing --cpu-offload"),
+        (QWEN, "--world-size 8 --device-gib 80", "--cpu-offload"),
     ],
 )
 def test_each_option_that_is_named_helps_as_much_as_it_says(plan, model, flags, expected):

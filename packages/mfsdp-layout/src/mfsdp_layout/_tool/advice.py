@@ -74,9 +74,10 @@ def _arrangements(given: Estimate, pinned: Collection[str]) -> Iterator[Changes]
 
 
 def _replica_counts(options: Options) -> list[int]:
-    """Those that give each replica whole nodes."""
+    """Those that give each replica whole nodes, where either number is a power of two."""
     nodes, rest = divmod(options.world_size, options.gpus_per_node)
-    return [1] if rest else [count for count in range(1, nodes + 1) if nodes % count == 0]
+    powers = [1 << shift for shift in range(nodes.bit_length()) if nodes % (1 << shift) == 0]
+    return [1] if rest else sorted({*powers, *(nodes // each for each in powers)})
 
 
 def _against_padding(given: Estimate) -> list[Choice]:
@@ -125,8 +126,16 @@ def _combined(given: Estimate) -> Iterator[Choice]:
     while savings := _savings(given, choice):
         choice = min(savings, key=lambda e: (e.estimate.options.cpu_offload, e.estimate.needed))
         if choice.estimate.fits:
-            yield choice
+            yield _pruned(given, choice)
             return
+
+
+def _pruned(given: Estimate, choice: Choice) -> Choice:
+    """Drops the changes that a later one has made needless."""
+    for name in choice.changes:
+        rest = {key: value for key, value in choice.changes.items() if key != name}
+        choice = next((each for each in _choices(given, [rest]) if each.estimate.fits), choice)
+    return choice
 
 
 def _more_ranks(given: Estimate) -> Iterator[Choice]:

@@ -51,19 +51,23 @@ class Memory(NamedTuple):
 def shards_by_rank(groups: Groups, options: Options) -> list[Shards]:
     """In the layouts' order of ranks, in which a spread shard's parts are neighbours."""
     spread, ranks = options.spread, options.shards * options.spread
-    weights, gradients, state, cached = ([0] * ranks for _ in Shards._fields)
+    frozen, trained, state = ([0] * ranks for _ in range(3))
     for group, count in Counter(each for unit in groups.values() for each in unit).items():
         numels, states = _group_by_rank(group, options.optimizer, options.master_bytes)
-        size = DTYPE_BYTES[options.frozen_dtype] if group.is_frozen else options.master_bytes
-        for shard in range(options.shards):
-            first = shard // group.expert_parallel * spread
-            # With a spread optimizer, a rank also caches the parts of its peers in other replicas.
-            whole_shard = sum(numels[first : first + spread]) if spread > 1 else 0
-            for own, rank in enumerate(range(shard * spread, (shard + 1) * spread), first):
-                weights[rank] += count * numels[own] * size
-                gradients[rank] += 0 if group.is_frozen else count * numels[own] * size
-                state[rank] += count * states[own]
-                cached[rank] += count * whole_shard * options.compute_bytes
+        for totals, own in (frozen if group.is_frozen else trained, numels), (state, states):
+            if (peers := group.expert_parallel) > 1:  # Each holds that shard of its own experts.
+                own = [
+                    own[rank // spread // peers * spread + rank % spread] for rank in range(ranks)
+                ]
+            totals[:] = [total + count * each for total, each in zip(totals, own, strict=True)]
+    master, frozen_size = options.master_bytes, DTYPE_BYTES[options.frozen_dtype]
+    gradients = [numel * master for numel in trained]
+    weights = [numel * frozen_size + n for numel, n in zip(frozen, gradients, strict=True)]
+    cached = [0] * ranks
+    # With a spread optimizer, a rank also caches the parts of its peers in other replicas.
+    for first in range(0, ranks, spread) if spread > 1 else ():
+        shard = slice(first, first + spread)
+        cached[shard] = [sum(frozen[shard] + trained[shard]) * options.compute_bytes] * spread
     return list(map(Shards, weights, gradients, state, cached))
 
 

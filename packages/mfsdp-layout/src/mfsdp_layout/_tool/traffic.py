@@ -22,7 +22,7 @@ class Transfer(NamedTuple):
 
     kind: str
     hidden_by: str | None  # "forward", "backward", or None if computation waits for it
-    count: int
+    times: int
     nbytes: int  # of the whole buffer
     ranks: int
     stride: int  # between the global ranks of two neighbours
@@ -30,7 +30,7 @@ class Transfer(NamedTuple):
 
     @property
     def sent(self) -> int:
-        return self.count * self.nbytes * (self.ranks - 1) // self.ranks
+        return self.times * self.nbytes * (self.ranks - 1) // self.ranks
 
     def between_nodes(self, options: Options) -> int:
         """The part of `sent` that passes this rank's network card."""
@@ -38,19 +38,19 @@ class Transfer(NamedTuple):
             return 0
         neighbours = max(options.gpus_per_node // self.stride, 1)
         if self.is_all_to_all:
-            return self.count * self.nbytes * (self.ranks - neighbours) // self.ranks
+            return self.times * self.nbytes * (self.ranks - neighbours) // self.ranks
         return self.sent // neighbours  # Rings leave a node through all its cards.
 
     def seconds(self, options: Options) -> float:
         network = options.network_gbit * 1e9 / 8 * _NETWORK_EFFICIENCY
         busy = max(self.sent / _NVLINK, self.between_nodes(options) / network)
-        return busy + self.count * _LATENCY * math.log2(self.ranks)
+        return busy + self.times * _LATENCY * math.log2(self.ranks)
 
 
 def list_transfers(groups: Groups, activations: Activations, options: Options) -> list[Transfer]:
     alike = Counter((g, is_resharded(unit, options)) for unit in groups for g in groups[unit])
     transfers = [
-        each._replace(count=each.count * count)
+        each._replace(times=each.times * count)
         for (group, resharded), count in alike.items()
         for each in _of_group(group, resharded, options)
     ]
