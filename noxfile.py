@@ -227,7 +227,7 @@ def packaging(session: nox.Session) -> None:
 
 @nox.session
 def api(session: nox.Session) -> None:
-    """Fail if the public API has broken since the commit in release/api-baseline.txt."""
+    """Fail if the public API of release/api-baseline.txt, or of a tagged release, has broken."""
     prepare(session, "pytest", "pytest-timeout", "griffe")
     session.run(BIN / "pytest", ROOT / "release" / "test_public_api.py", *session.posargs)
 
@@ -305,9 +305,26 @@ def plot(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Compare mfsdp with DDP and stock FSDP2. Arguments go to `mfsdp-fsdp2 bench`."""
-    prepare(session)
+    """Compare mfsdp with DDP, ZeRO-3 and stock FSDP2. Arguments go to `mfsdp-fsdp2 bench`."""
+    prepare_deepspeed(session)
     session.run(BIN / "mfsdp-fsdp2", "bench", *session.posargs)
+
+
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """Test that the benchmark's ZeRO-3 trains as DDP does. Arguments go to pytest."""
+    prepare_deepspeed(session, "pytest", "pytest-timeout")
+    session.run(BIN / "pytest", ROOT / "tests" / "test_bench_deepspeed.py", *session.posargs)
+
+
+def prepare_deepspeed(session: nox.Session, *requirements: str) -> None:
+    """Other sessions must not see it: transformers and accelerate act differently if they do."""
+    prepare(session, "psutil", "pydantic", *requirements)
+    folder = DEV.folder / "deepspeed"
+    session.env.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0")  # Its build compiles nothing.
+    packages = ["deepspeed", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"]
+    install(session, "--no-deps", "--upgrade", f"--target={folder}", *packages)
+    session.env["PYTHONPATH"] = str(folder)
 
 
 @nox.session

@@ -4,6 +4,7 @@ import json
 import math
 import multiprocessing
 import os
+import sys
 from functools import partial
 
 import click
@@ -75,10 +76,13 @@ def build_and_die_on_rank_1(workload, backend):
     return build_ddp(workload, backend)
 
 
-def test_every_engine_trains_the_same_model_on_the_same_data():
+def test_every_engine_trains_the_same_model_on_the_same_data(monkeypatch):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+
     result = bench("--json", "--ranks", "3", "--backend", "torch")
 
     assert result.exit_code == 0, result.output
+    assert "zero3 is left out: DeepSpeed is not installed" in result.stderr
     rows = rows_of(result)
     backends = {name: row["backend"] for name, row in rows.items()}
     assert backends == {

@@ -7,7 +7,8 @@ from dataclasses import asdict, replace
 import click
 from mfsdp_comm.bench_support import Cluster, options
 
-from .engines import ENGINES, FLOOR, MFSDP, STOCK
+from . import zero3
+from .engines import ENGINES, FLOOR, MFSDP, STOCK, ZERO3, Engine
 from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR, measure
 from .rank import Job
 from .report import Comparison, compare, format_table, headline, setting
@@ -16,6 +17,7 @@ from .two_hosts import Link, measure_on_two_hosts
 from .workloads import SMALL_WORKLOADS, WORKLOADS, Workload
 
 CURE = "Use more devices, imitate them with --fake-ranks 8, or lower --layers or --tokens."
+NO_DEEPSPEED = "DeepSpeed is not installed. Run `pip install deepspeed`, or `./nox -s bench`."
 
 
 @click.command()
@@ -83,6 +85,7 @@ def bench(
     """Time training steps under mfsdp, DDP and stock FSDP2, on this host or under torchrun.
 
     The floor is the same work with no communication, and attach is stock FSDP2 on our backend.
+    zero3 is DeepSpeed's ZeRO-3, which runs on CPUs if DeepSpeed is installed.
     Speed-up is over stock FSDP2. Exits with status 1 if losses disagree or a rank fails.
     """
     cluster = Cluster(device_type, ranks, fake_ranks)
@@ -93,8 +96,12 @@ def bench(
         workload = replace(
             usual, layers=layers or usual.layers, tokens=tokens or usual.tokens, device=device_type
         )
-        plans[workload] = plan_jobs(workload, engine_names, backends)
+        engines = choose_engines(workload, engine_names, cluster)
+        plans[workload] = plan_jobs(workload, engines, backends)
         require_room(plans[workload], cluster, CURE)
+    could_compare = not engine_names and any(zero3.is_comparable(each, cluster) for each in plans)
+    if could_compare and not zero3.is_installed(cluster):
+        cluster.echo(f"zero3 is left out: {NO_DEEPSPEED}", err=True)
     if not as_json:
         cluster.echo(headline(cluster))
     comparisons = []
@@ -136,17 +143,32 @@ def check_two_hosts(share: float, cluster: Cluster, backends: tuple[str, ...]) -
         )
 
 
-def plan_jobs(workload: Workload, names: tuple[str, ...], backends: tuple[str, ...]) -> list[Job]:
-    """Each engine that takes a backend runs once on each."""
-    engines = [engine for name, engine in ENGINES.items() if name in names or not names]
-    if workload.bf16 and not names:
-        engines = [STOCK, MFSDP]
+def choose_engines(workload: Workload, names: tuple[str, ...], cluster: Cluster) -> list[Engine]:
+    """The named engines, or else the usual ones that can run here."""
+    if not names:
+        if workload.bf16:
+            return [STOCK, MFSDP]
+        with_zero3 = zero3.is_comparable(workload, cluster) and zero3.is_installed(cluster)
+        return [engine for engine in ENGINES.values() if engine is not ZERO3 or with_zero3]
+    if ZERO3.name in names and not zero3.is_comparable(workload, cluster):
+        raise click.UsageError(
+            "zero3 is set up only for fp32 workloads on real CPU ranks. Leave out --engine zero3, "
+            "or else --device, --fake-ranks and --workload llama-8b."
+        )
+    if ZERO3.name in names and not zero3.is_installed(cluster):
+        raise click.UsageError(f"zero3 cannot run: {NO_DEEPSPEED}")
+    engines = [engine for name, engine in ENGINES.items() if name in names]
     for engine in engines:
         if workload.bf16 and not engine.shards:
             raise click.UsageError(
                 f"{workload.name} computes in bf16 from fp32 shards, and {engine.name} has no "
                 "shards. Use --engine fsdp2, attach or mfsdp."
             )
+    return engines
+
+
+def plan_jobs(workload: Workload, engines: list[Engine], backends: tuple[str, ...]) -> list[Job]:
+    """Each engine that takes a backend runs once on each."""
     if backends and not any(engine.takes_backend for engine in engines):
         raise click.UsageError("None of these engines takes a --backend. Add --engine mfsdp.")
     return [

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mfsdp_fsdp2
 
 from .._integers import ceil_div
+from . import zero3
 from .llama import build_llama
 from .workloads import Workload
 
@@ -32,6 +33,17 @@ class Trainer:
         loss.backward()
         self.optimizer.step()
         self.model.zero_grad()
+        return loss.detach()
+
+
+class DeepSpeedTrainer(Trainer):
+    """Its model is DeepSpeed's engine, which runs backward and the optimizer itself."""
+
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        engine: Any = self.model
+        loss: torch.Tensor = engine(tokens)
+        engine.backward(loss)
+        engine.step()
         return loss.detach()
 
 
@@ -96,6 +108,12 @@ def build_fsdp2(workload: Workload, _backend: str | None) -> Trainer:
     return Trainer(model, adamw(model.parameters(), workload), transport(workload))
 
 
+def build_zero3(workload: Workload, _backend: str | None) -> Trainer:
+    model = build_llama(workload)
+    optimizer = adamw(model.parameters(), workload)
+    return DeepSpeedTrainer(zero3.initialize(model, optimizer), optimizer, transport(workload))
+
+
 def build_attached(workload: Workload, backend: str | None) -> Trainer:
     model = build_llama(workload, partial(fsdp.fully_shard, **sharding_options(workload)))
     name = mfsdp_fsdp2.attach(model, backend).name
@@ -109,6 +127,7 @@ def build_mfsdp(workload: Workload, backend: str | None) -> Trainer:
 
 
 FLOOR = Engine("floor", build_floor, trains=False, shards=False)
+ZERO3 = Engine("zero3", build_zero3)
 STOCK = Engine("fsdp2", build_fsdp2)
 MFSDP = Engine("mfsdp", build_mfsdp, takes_backend=True)
 
@@ -118,6 +137,7 @@ ENGINES = {
     for engine in (
         FLOOR,
         Engine("ddp", build_ddp, shards=False),
+        ZERO3,
         STOCK,
         Engine("attach", build_attached, takes_backend=True),
         MFSDP,
