@@ -1,4 +1,4 @@
-"""Compares each package's public API with the commit in api-baseline.txt. See `./nox -s api`."""
+"""Compares each package's public API with that of every release so far. See `./nox -s api`."""
 
 import io
 import shutil
@@ -11,6 +11,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 BASELINE = (ROOT / "release" / "api-baseline.txt").read_text().strip()
+
+
+def releases():
+    """The first release, which has no tag, and then each tag of the form NAME-vVERSION."""
+    command = ["git", "tag", "--list", "mfsdp*-v*"]
+    return [BASELINE, *subprocess.check_output(command, cwd=ROOT, text=True).split()]
 
 
 def load(tree):
@@ -34,12 +40,11 @@ def breaks(old_tree, new_tree):
     ]
 
 
-def test_nothing_public_has_broken_since_the_baseline(tmp_path):
-    archive = subprocess.run(
-        ["git", "archive", BASELINE, "packages"], cwd=ROOT, capture_output=True
-    )
+@pytest.mark.parametrize("release", releases())
+def test_nothing_public_has_broken_since(release, tmp_path):
+    archive = subprocess.run(["git", "archive", release, "packages"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.fail(f"This clone lacks commit {BASELINE}. Run `git fetch --unshallow`.")
+        pytest.fail(f"This clone lacks commit {release}. Run `git fetch --unshallow`.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(tmp_path, filter="data")
     assert breaks(tmp_path, ROOT) == []
