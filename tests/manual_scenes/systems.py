@@ -1,4 +1,4 @@
-"""Scenes for the pages on backends, resharding and performance."""
+"""Scenes for the pages on backends, resharding, performance and the architecture."""
 
 import pytest
 import torch
@@ -6,22 +6,38 @@ import torch.distributed as dist
 from fsdp_harness import Twins, assert_same, batch, seeded, whole
 from mfsdp_comm import open_backend
 from mfsdp_comm.testing import CONTRACT_CHECKS
-from mfsdp_fsdp2 import fully_shard
+from mfsdp_fsdp2 import fully_shard, summary
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from . import Pages
 
 pages = Pages(
+    "docs/architecture.md",
     "docs/backends.md",
     "docs/performance.md",
     "docs/resharding.md",
-    "docs/vendors.md",
+    "docs/writing-a-backend.md",
     "packages/mfsdp-comm/README.md",
     "packages/mfsdp-reshard/README.md",
 )
 pages.run_elsewhere("mfsdp_reshard.torchrec", "test_reshard_torchrec.py")
 pages.run_elsewhere("init_process_group", "test_manual_commands.py")
+
+
+@pages.scene("layout.rows(", size=0)
+def tensors_end_to_end():
+    names = yield {}
+    rows = [[len(names["layout"].rows(name, rank)) for name in "ab"] for rank in range(2)]
+    assert rows == [[4, 0], [1, 3]]
+
+
+@pages.scene("fully_shard(model, backend=")
+def naming_a_backend():
+    model = seeded()
+    yield {"model": model}
+    assert summary(model).backend == "shm"
+    assert_same(model(batch()), seeded()(batch()))
 
 
 @pages.scene("attach(model")
