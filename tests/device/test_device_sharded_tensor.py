@@ -8,7 +8,7 @@ import torch
 from device_harness import DEVICE, device_mesh, gpu, on_devices
 from fsdp_harness import Net, assert_same, seeded
 from mfsdp_fsdp2 import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from mfsdp_fsdp2._tensor import sharding
+from mfsdp_fsdp2._tensor import collectives
 from torch import nn
 from torch.distributed import fsdp
 
@@ -28,15 +28,15 @@ def matrices(count, device="cpu"):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("broadcasts, collectives", [(4, 4), (0, 1)])
+@pytest.mark.parametrize("broadcasts, count", [(4, 4), (0, 1)])
 @on_devices(4)
-def test_full_tensor_needs_no_memory_but_its_result(broadcasts, collectives):
+def test_full_tensor_needs_no_memory_but_its_result(broadcasts, count):
     (plain,) = seeded(lambda: matrices(1))
     (ours,) = fully_shard(seeded(lambda: matrices(1)), mesh=device_mesh())
-    with mock.patch.object(sharding, "_MOST_BROADCASTS", broadcasts):
+    with mock.patch.object(collectives, "_MOST_BROADCASTS", broadcasts):
         assert_same(ours, plain)
         cost = extra_cost(ours.full_tensor)
-    assert (cost["collectives"], cost["host_waits"]) == (collectives, 0)
+    assert (cost["collectives"], cost["host_waits"]) == (count, 0)
     assert NBYTES <= cost["peak_bytes"] < 1.01 * NBYTES
 
 

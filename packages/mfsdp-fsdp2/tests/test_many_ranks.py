@@ -13,7 +13,7 @@ from fsdp_harness import mesh_2d, on_ranks
 from mfsdp_comm.testing import RankPool
 from mfsdp_fsdp2 import _compat as compat
 from mfsdp_fsdp2 import fully_shard
-from mfsdp_fsdp2._tensor import Bounds, sharding
+from mfsdp_fsdp2._tensor import Bounds, collectives
 from mfsdp_layout import BlockAtomic, RowAtomic, TensorAtomic, plan
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -147,7 +147,8 @@ def test_every_way_to_gather_keeps_every_bit(broadcasts, uneven):
             values = bits.view(dtype)
             values[0] = -0.0
             (parameter,) = fully_shard(nn.ParameterList([values.view(shape).clone()]), **options)
-            with mock.patch.object(sharding, "_MOST_BROADCASTS", broadcasts), Collectives() as seen:
+            limit = mock.patch.object(collectives, "_MOST_BROADCASTS", broadcasts)
+            with limit, Collectives() as seen:
                 whole = parameter.detach().full_tensor()
             assert whole.shape == shape and torch.equal(whole.view(-1).view(torch.uint8), bits)
             assert expected in seen.names

@@ -13,6 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 _C: Any = torch._C
 _UNPICKLED = "_mfsdp_unpickled"
 
+# Newer releases of torch deprecate the second name.
+all_gather_single: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 def join_meshes(*meshes: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate(list(meshes)) if len(meshes) > 1 else meshes[0]

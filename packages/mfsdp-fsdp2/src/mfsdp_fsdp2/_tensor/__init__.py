@@ -3,19 +3,21 @@
 from . import elementwise, gathering, reductions, stock_api, views  # noqa: F401 (they register handlers)
 from .averaging import DIVIDE_FACTOR, average_stock_gradients
 from .bounds import Bounds
+from .collectives import as_bytes, broadcast_first
 from .deferral import defer, resume
 from .memory_format import memory_format_of, strides_in
-from .sharding import EVEN_CURE, Cut, Sharding, as_bytes, broadcast_first, stock_sharding
+from .placements import stock_sharding
+from .sharding import EVEN_CURE, Cut, Sharding
 from .tensor import (
     ShardedDTensor,
     any_sharding_of,
     become,
-    check_loaded,
     make_dtensor,
     shard_like,
     sharding_of,
     user_attributes,
 )
+from .unpickled import check_loaded
 
 __all__ = [
     "DIVIDE_FACTOR",

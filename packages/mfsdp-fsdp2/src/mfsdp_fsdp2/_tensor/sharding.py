@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,11 +15,8 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import _compat as compat
 from .._integers import ceil_div
+from .collectives import broadcast_first, concatenate, stack_over
 from .unpickled import Origin, origin_of
-
-# Newer releases of torch deprecate the second name.
-_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_MOST_BROADCASTS = 4  # to gather one tensor over one mesh dimension
 
 EVEN_CURE = (
     "For code that assumes FSDP2's even shards, pass placement=EvenChunks() to fully_shard, or set "
@@ -173,7 +169,7 @@ class Sharding:
                 ranks = self.mesh.size(cut.mesh_dims[depth])
                 first = self.position(cut.mesh_dims[:depth]) * ranks * stride
                 bounds = cut.bounds[first : first + ranks * stride + 1 : stride]
-                piece = _concatenate(piece, cut.dim, bounds, self.mesh, cut.mesh_dims[depth])
+                piece = concatenate(piece, cut.dim, bounds, self.mesh, cut.mesh_dims[depth])
                 stride *= ranks
         piece = piece.to(local.device, copy=piece is local)
         return piece if self.shape else piece.view(())
@@ -190,9 +186,7 @@ class Sharding:
         device = partials.device
         for mesh_dim in () if partials.is_meta else self.cut_mesh_dims:
             mine = partials.to(self.mesh.device_type).contiguous()
-            everyone = mine.new_empty(self.mesh.size(mesh_dim), *mine.shape)
-            _all_gather(as_bytes(everyone), as_bytes(mine), group=self.mesh.get_group(mesh_dim))
-            partials = reduce(everyone)
+            partials = reduce(stack_over(mine, self.mesh.get_group(mesh_dim)))
         return partials.to(device)
 
     def unify_replicas(self, local: torch.Tensor) -> None:
@@ -284,81 +278,3 @@ class RowShard(compat.UnevenShard):
         return f"RowShard(dim={self.cut.dim}, bounds={self.cut.bounds})"
 
     __str__ = __repr__
-
-
-def stock_sharding(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
-) -> Sharding | None:
-    """What PyTorch's own placements mean; None if they are partial, or give a rank no one box."""
-    order: list[tuple[int, int]] = []  # of the cuts, as (mesh dimension, tensor dimension)
-    for mesh_dim, placement in reversed(list(enumerate(placements))):
-        if type(placement) is Shard or type(placement) is compat.StridedShard:
-            at, pieces, wanted = 0, 1, getattr(placement, "split_factor", 1)
-            while pieces < wanted and at < len(order):
-                pieces *= mesh.size(order[at][0]) if order[at][1] == placement.dim else 1
-                at += 1
-            if pieces != wanted:
-                return None
-            order.insert(at, (mesh_dim, placement.dim))
-        elif type(placement) is not Replicate:
-            return None
-    sharding = Sharding(mesh, shape)
-    for mesh_dim, dim in order:
-        sharding = sharding.evenly_cut(mesh_dim, dim)
-    return sharding
-
-
-def resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """With its values in memory as they read, which is how collectives and files take them."""
-    return tensor.contiguous().resolve_conj().resolve_neg()
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory. Transports lack some dtypes, but none lacks bytes."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def broadcast_first(tensor: torch.Tensor, group: dist.ProcessGroup, device_type: str) -> None:
-    """Overwrite `tensor` with the values on the group's first rank."""
-    if group.size() == 1 or tensor.is_meta or not tensor.numel():
-        return
-    staged = resolved(tensor.to(device_type))
-    dist.broadcast(as_bytes(staged), group=group, group_src=0)
-    if staged is not tensor and group.rank():
-        tensor.copy_(staged)
-
-
-def _concatenate(
-    piece: torch.Tensor, dim: int, bounds: Sequence[int], mesh: DeviceMesh, mesh_dim: int
-) -> torch.Tensor:
-    rows = piece.movedim(dim, 0)
-    joined = rows.new_empty(bounds[-1] - bounds[0], *rows.shape[1:])
-    if joined.numel() and not piece.is_meta:
-        _join_rows(joined, rows, [each - bounds[0] for each in bounds], mesh.get_group(mesh_dim))
-    return joined.movedim(0, dim).contiguous()
-
-
-def _join_rows(
-    joined: torch.Tensor, rows: torch.Tensor, bounds: list[int], group: dist.ProcessGroup
-) -> None:
-    """Fill `joined` with every rank's `rows`, in place and in a few collectives at most."""
-    parts = [slice(*pair) for pair in pairwise(bounds)]
-    holders = [rank for rank, part in enumerate(parts) if part.start < part.stop]
-    mine = joined[parts[group.rank()]]
-    if len({part.stop - part.start for part in parts}) == 1:
-        _all_gather(as_bytes(joined), as_bytes(mine.copy_(rows)), group=group)
-    elif len(holders) <= _MOST_BROADCASTS:
-        mine.copy_(rows)
-        works = [
-            dist.broadcast(as_bytes(joined[parts[at]]), group=group, group_src=at, async_op=True)
-            for at in holders
-        ]
-        for work in works:
-            work.wait()
-    else:
-        # An all-gather would pad every rank to the largest part, which may be nearly the whole.
-        # A sum moves the tensor twice, but needs no other memory. Bytes, unlike floats, keep
-        # every bit when zeros are added to them.
-        as_bytes(joined).zero_()
-        mine.copy_(rows)
-        dist.all_reduce(as_bytes(joined), group=group)

@@ -24,8 +24,10 @@ from torch.distributed.tensor import (
 )
 
 from .. import _compat as compat
+from .placements import sharding_for, sharding_in
 from .sharding import EVEN_CURE, RowShard, Sharding
-from .tensor import ShardedDTensor, check_loaded, shard_like, sharding_for, sharding_in, whole_of
+from .tensor import ShardedDTensor, shard_like, whole_of
+from .unpickled import check_loaded
 
 
 def _distribute(

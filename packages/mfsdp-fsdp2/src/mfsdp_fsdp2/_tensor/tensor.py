@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,8 +16,9 @@ from .._compat import frames
 from . import checkpoint, dispatch
 from .averaging import average_gradient
 from .bounds import Bounds
-from .sharding import EVEN_CURE, Cut, RowShard, Sharding, resolved, stock_sharding
-from .unpickled import origin_of
+from .collectives import resolved
+from .placements import sharding_for, sharding_from, sharding_in, sharding_of_stock
+from .sharding import Cut, Sharding
 
 _OWN_ATTRIBUTES = frozenset({"_sharding", "_lazy_view", "_produce", compat.PARAMETER_FLAG})
 
@@ -266,7 +266,7 @@ class ShardedDTensor(compat.DTensorBase):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], context: Any, *_: Any) -> ShardedDTensor:
         local, mesh, placements, shape = compat.read_flattened(inner, context)
-        return ShardedDTensor(local, _sharding_from(mesh, placements, shape))
+        return ShardedDTensor(local, sharding_from(mesh, placements, shape))
 
     def _describe_local(self) -> str:
         sharding = self._sharding
@@ -307,40 +307,12 @@ def restore(
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
 
 
-def check_loaded(value: object, parameter: object) -> None:
-    """Refuse a DTensor, ours or stock, that came from the file of a rank with other rows."""
-    if isinstance(value, DTensor) and compat.is_unpickled(value.device_mesh):
-        cut = tuple(dim for dim, each in enumerate(value.placements) if not each.is_replicate())
-        origin = origin_of(value.device_mesh, cut)
-        if origin and isinstance(parameter, DTensor) and dist.is_initialized():
-            origin.check_with_peers(parameter.device_mesh)
-        elif origin:
-            origin.check_rows()
-
-
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(tensor).items()
         if name not in _OWN_ATTRIBUTES and not name.startswith("_mfsdp_")
     }
-
-
-def sharding_in(placements: Sequence[Placement]) -> Sharding | None:
-    return next((each.sharding for each in placements if isinstance(each, RowShard)), None)
-
-
-def sharding_for(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size) -> Sharding:
-    """For a tensor that borrows the placements of one of ours."""
-    known = sharding_in(placements)
-    assert known is not None
-    if mesh != known.mesh or tuple(placements) != known.placements or not known.has_rows_of(shape):
-        raise ValueError(
-            f"The placements of an mfsdp tensor name the rows of its own shape, "
-            f"{tuple(known.shape)}, and hold only all together and on its mesh. They cannot "
-            f"describe shape {tuple(shape)} as {tuple(placements)}. {EVEN_CURE}"
-        )
-    return Sharding(mesh, torch.Size(shape), known.cuts)
 
 
 def make_dtensor(local: torch.Tensor, sharding: Sharding, stock: bool) -> DTensor:
@@ -371,30 +343,7 @@ def any_sharding_of(tensor: torch.Tensor) -> Sharding | None:
     """Like `sharding_of`, but a replicated DTensor has one too."""
     if isinstance(tensor, ShardedDTensor):
         return tensor._sharding
-    if not isinstance(tensor, DTensor):
-        return None
-    return _cached_stock_sharding(
-        tensor.device_mesh, tensor.placements, tensor.shape, id(tensor.device_mesh)
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_stock_sharding(
-    mesh: DeviceMesh, placements: tuple[Placement, ...], shape: torch.Size, mesh_id: int
-) -> Sharding | None:
-    """Equal meshes may have different process groups, so the key has the mesh's identity."""
-    return stock_sharding(mesh, placements, shape)
-
-
-def _sharding_from(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size
-) -> Sharding:
-    if (known := sharding_in(placements)) is not None:
-        # Placements from torch.compile's cache on disk carry the mesh of an earlier process.
-        return known if known.mesh is mesh else Sharding(mesh, shape, known.cuts)
-    sharding = stock_sharding(mesh, placements, shape)
-    assert sharding is not None
-    return sharding
+    return sharding_of_stock(tensor) if isinstance(tensor, DTensor) else None
 
 
 def gather_rows(tensor: DTensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 
@@ -88,6 +89,17 @@ class Origin:
             for coordinate, rank in self._ranks.items()
             if all(coordinate[dim] == index for dim, index in fixed)
         ]
+
+
+def check_loaded(value: object, parameter: object) -> None:
+    """Refuse a DTensor, ours or stock, that came from the file of a rank with other rows."""
+    if isinstance(value, DTensor) and compat.is_unpickled(value.device_mesh):
+        cut = tuple(dim for dim, each in enumerate(value.placements) if not each.is_replicate())
+        origin = origin_of(value.device_mesh, cut)
+        if origin and isinstance(parameter, DTensor) and dist.is_initialized():
+            origin.check_with_peers(parameter.device_mesh)
+        elif origin:
+            origin.check_rows()
 
 
 def _share(refusal: str | None, mesh: DeviceMesh) -> str | None:
