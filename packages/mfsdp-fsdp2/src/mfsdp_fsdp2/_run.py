@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from ._switch import ENGINES, PLACEMENTS, enable, the_switch
+from ._setup.placements import PLACEMENT_NAMES
+from ._switch import ENGINES, enable, the_switch
 
 _USAGE = "torchrun --nproc-per-node 2 --no-python mfsdp-fsdp2 run"
 
@@ -25,7 +26,7 @@ _USAGE = "torchrun --nproc-per-node 2 --no-python mfsdp-fsdp2 run"
 @click.option("--backend", help="Otherwise MFSDP_BACKEND, FSDP_ALL_GATHER_BACKEND, then auto.")
 @click.option(
     "--placement",
-    type=click.Choice(PLACEMENTS),
+    type=click.Choice(PLACEMENT_NAMES),
     help="'even' gives FSDP2's own shards. Otherwise MFSDP_PLACEMENT, then rows.",
 )
 @click.option("-m", "--module", "is_module", is_flag=True, help="SCRIPT is a module's name.")

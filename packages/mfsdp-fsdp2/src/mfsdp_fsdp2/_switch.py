@@ -21,11 +21,10 @@ from . import _compat as compat
 from ._attach import attach
 from ._compat.patches import patched_fsdp2_internals
 from ._fully_shard import fully_shard
+from ._setup.placements import PLACEMENT_NAMES, PLACEMENT_VARIABLE
 from ._state.unit import units_in
 
 ENGINES = ("mfsdp", "torch")
-PLACEMENTS = ("rows", "even")
-_PLACEMENT_VARIABLE = "MFSDP_PLACEMENT"
 
 
 def enable(
@@ -82,7 +81,7 @@ class Switch:
     ) -> None:
         if engine not in (None, *ENGINES):
             raise ValueError(f'engine must be "mfsdp" or "torch", not {engine!r}.')
-        if placement not in (None, *PLACEMENTS):
+        if placement not in (None, *PLACEMENT_NAMES):
             raise ValueError(f'placement must be "rows" or "even", not {placement!r}.')
         engine = engine or self._engine
         if (engine, placement) == ("torch", "rows"):
@@ -92,7 +91,7 @@ class Switch:
             )
         self._engine, self._backend = engine, backend or self._backend
         if placement:
-            os.environ[_PLACEMENT_VARIABLE] = placement
+            os.environ[PLACEMENT_VARIABLE] = placement
 
     def install(self, namespaces: list[dict[str, Any]]) -> None:
         """Under any name. Modules that are imported later take the replacement from torch's."""
@@ -153,10 +152,10 @@ def the_switch() -> Switch:
 
 def _placement_for_transformers() -> EvenChunks:
     """It shards only in `from_pretrained(distributed_config=)`, and then reads even chunks."""
-    if os.environ.get(_PLACEMENT_VARIABLE) == "rows":
+    if os.environ.get(PLACEMENT_VARIABLE) == "rows":
         raise ValueError(
             "from_pretrained(distributed_config=) reads even chunks from the files, so it cannot "
-            f"load the placement 'rows'. Drop that setting, or set {_PLACEMENT_VARIABLE}=even."
+            f"load the placement 'rows'. Drop that setting, or set {PLACEMENT_VARIABLE}=even."
         )
     return EvenChunks()
 

@@ -19,7 +19,8 @@ from ._live_state import Manifest, Role, StateToTransfer, describe
 from ._runtime.hooks import idle_units
 from ._runtime.runtime import locate, run_for, runtime_spanning
 from ._setup.groups import meta_group
-from ._setup.managed_modules import ParameterInfo, placements_by_name
+from ._setup.parameter_info import ParameterInfo
+from ._setup.placements import placements_by_name
 from ._state.gradient import Gradient, GradientState
 from ._state.group import Group
 from ._state.parameter import ManagedParameter

@@ -12,8 +12,8 @@ from .._state.parameter import ManagedParameter, as_parameter, mark_replaced
 from .._state.settings import Settings
 from .._state.subclass import Extension
 from .._tensor import make_dtensor
-from .managed_modules import ParameterInfo
 from .padding import warn_of_padding
+from .parameter_info import ParameterInfo
 from .shardings import model_parallel_of, shard_mesh, shardings_for
 
 # What each rank of a mesh owns of whole tensors so far, so that owners rotate between groups.

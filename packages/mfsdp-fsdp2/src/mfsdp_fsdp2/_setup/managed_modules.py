@@ -2,72 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from mfsdp_layout import EvenChunks, Placement, RowAtomic, TensorAtomic
+from mfsdp_layout import Placement, TensorAtomic
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
-from .._state.parameter import REPLACED, STANDS_FOR, Location, ModelParallel, is_sharded
-from .._state.quantize import quantized_names, quantized_placement
+from .._state.parameter import REPLACED, STANDS_FOR, Location, is_sharded
 from .._state.settings import Settings
 from .._state.subclass import check_hooks, has_hooks
 from .._state.unit import Unit, unit_of
 from .annotations import read_annotations
 from .checks import check_gradient_dtype, tied_across_units
+from .parameter_info import ParameterInfo
+from .placements import default_placement, placements_by_name, quantized_names, subclass_placement
 from .walk import Buffer, walk
-
-
-@dataclass(frozen=True, eq=False)
-class ParameterInfo:
-    """A parameter that is about to be sharded, and how."""
-
-    name: str
-    tensor: torch.Tensor
-    locations: list[Location]
-    mesh: DataParallel
-    dim: int
-    placement: Placement = field(default_factory=RowAtomic)
-    is_quantized: bool = False
-    dtype_override: torch.dtype | None = None
-    cost: float | None = None  # to its owner, if the user gave a function
-    hooks_module: nn.Module | None = None  # its module, if it is a subclass with all-gather hooks
-    annotated: ModelParallel | None = None  # how a plain `tensor` is a piece of a larger one
-
-    def placed(self, wanted: Placement | None, settings: Settings) -> ParameterInfo:
-        ranks = self.mesh.count(self.mesh.cut_dims)
-        if self.is_quantized and settings.quantize is not None:
-            format = settings.quantize.format
-            wanted = quantized_placement(format, self.name, self.tensor, self.dim, wanted, ranks)
-        placed = replace(self, placement=wanted or RowAtomic())
-        if placed.is_stock and self.mesh.depth == 2 and self.piece.size(self.dim) % ranks:
-            raise ValueError(
-                f"With spread_optimizer=True, EvenChunks() needs rows that the {ranks} ranks "
-                f"divide, and {self.name!r} has {self.piece.size(self.dim)}. Give that parameter "
-                "RowAtomic(), in a dictionary of placements."
-            )
-        return placed
-
-    @property
-    def is_stock(self) -> bool:
-        """Whether it becomes a stock DTensor. That cannot shard a scalar."""
-        return isinstance(self.placement, EvenChunks) and self.tensor.ndim > 0
-
-    @property
-    def piece(self) -> torch.Tensor:
-        return compat.local_part(self.tensor).detach()
-
-    @property
-    def rows_first_shape(self) -> tuple[int, ...]:
-        shape = list(self.piece.shape)
-        return (shape.pop(self.dim), *shape) if shape else ()
 
 
 class ManagedModules:
@@ -113,7 +68,7 @@ class ManagedModules:
         """Give each parameter its mesh, dimension, placement and compute dtype."""
         tensors = {name: tensor for name, tensor, _ in self._found.values()}
         by_name = placements_by_name(placement, list(tensors))
-        default = _default_placement()
+        default = default_placement()
         quantized = quantized_names(settings.quantize, tensors) if settings.quantize else set()
         for name, tensor, locations in self._found.values():
             mesh, dim = locate(tensor)
@@ -129,7 +84,7 @@ class ManagedModules:
             wanted = by_name.get(name, default)
             if id(tensor) in self._hooks_modules:
                 named = placement.get(name) if isinstance(placement, Mapping) else None
-                wanted = _subclass_placement(name, named, mesh)
+                wanted = subclass_placement(name, named, mesh)
             info = ParameterInfo(
                 name,
                 tensor,
@@ -195,45 +150,6 @@ class ManagedModules:
 
     def _persistent_buffers(self) -> list[tuple[str, torch.Tensor]]:
         return [(each.name, each.tensor) for each in self._buffers if each.is_persistent]
-
-
-def placements_by_name(
-    placement: Placement | Mapping[str, Placement] | None, names: list[str]
-) -> dict[str, Placement]:
-    if placement is None or isinstance(placement, Placement):
-        return dict.fromkeys(names, placement) if placement else {}
-    if not isinstance(placement, Mapping) or not all(
-        isinstance(each, Placement) for each in placement.values()
-    ):
-        raise ValueError(
-            "placement must be RowAtomic(), BlockAtomic(n), TensorAtomic() or EvenChunks() from "
-            f"mfsdp_layout, or a dictionary of those by parameter name, not {placement!r}."
-        )
-    if unknown := [name for name in placement if name not in names]:
-        raise ValueError(
-            f"placement names {unknown[0]!r}, but this call manages only {names[:20]}."
-        )
-    return dict(placement)
-
-
-def _default_placement() -> Placement | None:
-    """For the parameters that the `placement` argument leaves out."""
-    name = os.environ.get("MFSDP_PLACEMENT") or "rows"
-    if name not in ("rows", "even"):
-        raise ValueError(f"MFSDP_PLACEMENT is {name!r}. Set it to 'rows' or 'even'.")
-    return EvenChunks() if name == "even" else None
-
-
-def _subclass_placement(name: str, named: Placement | None, mesh: DataParallel) -> Placement:
-    subject = f"Parameter {name!r} has all-gather hooks, which assume"
-    if named not in (None, EvenChunks()):
-        raise ValueError(f"{subject} EvenChunks(), not {named}. Leave it out of placement.")
-    if mesh.depth != 1 or not mesh.axes:
-        raise ValueError(
-            f"{subject} one shard axis that includes this rank. Give its module a mesh with one, "
-            "and no spread_optimizer."
-        )
-    return EvenChunks()
 
 
 def _dtype_override(

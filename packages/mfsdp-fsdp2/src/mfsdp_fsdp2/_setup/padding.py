@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from mfsdp_layout import BlockAtomic, GlobalLayout, Placement, RowAtomic, plan
 
-from .managed_modules import ParameterInfo
+from .parameter_info import ParameterInfo
 
 # Padding is heavy if it is over both of these.
 _HEAVY_SHARE = 0.2

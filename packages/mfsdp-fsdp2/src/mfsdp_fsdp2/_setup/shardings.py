@@ -11,7 +11,7 @@ from .. import _compat as compat
 from .._device.mesh import DataParallel
 from .._state.parameter import ModelParallel
 from .._tensor import Bounds, Cut, Sharding, stock_sharding
-from .managed_modules import ParameterInfo
+from .parameter_info import ParameterInfo
 
 
 def model_parallel_of(info: ParameterInfo) -> ModelParallel | None:
