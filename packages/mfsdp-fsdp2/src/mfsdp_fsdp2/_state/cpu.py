@@ -29,7 +29,7 @@ from .._device.mesh import DataParallel
 from .._device.streams import InFlight, Issue
 from .._device.timing import traced
 from .parameter import ManagedParameter
-from .reducer import Reduction, SlotReducer
+from .reducer import Reducer, Reduction
 from .references import take_exclusively
 from .routes import GroupContext
 from .settings import Settings
@@ -56,8 +56,8 @@ class _Lane(NamedTuple):
     own: list[_Run]  # placed in this rank's shard of it
 
 
-class CpuReducer(SlotReducer):
-    """Sums directly where it can, and otherwise as `SlotReducer` does."""
+class CpuReducer(Reducer):
+    """Sums directly where it can, and otherwise as `Reducer` does."""
 
     sharded: _CpuGradient
 

@@ -16,7 +16,7 @@ from .cpu import CpuReducer
 from .gradient import Gradient
 from .main_weight import MainWeight
 from .parameter import ManagedParameter
-from .reducer import SlotReducer
+from .reducer import Reducer
 from .routes import GroupContext
 from .settings import Settings
 from .strategy import WHOLE
@@ -145,6 +145,6 @@ class Group:
         total = sum(math.prod(layout.shape(name)) for name in layout.names)
         if sum(each.piece_shape.numel() for each in parameters) < _COMPACT_BELOW * total:
             layout = layout.select([each.key for each in parameters])
-        kind = CpuReducer if self.mesh.device.type == "cpu" else SlotReducer
+        kind = CpuReducer if self.mesh.device.type == "cpu" else Reducer
         reducer = kind(parameters, layout, self.mesh, self.settings, self._context)
         return Gradient(parameters, self.mesh, self.settings, self._context, reducer)

@@ -13,41 +13,11 @@ from mfsdp_layout import GlobalLayout
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
+from .flat_shard import FlatShard
 from .parameter import ManagedParameter
 from .settings import Settings
 
 _SHARDED = operator.attrgetter("sharded")
-
-
-class Shard:
-    """One flat buffer in the layout's sharded state, and each parameter's rows within it."""
-
-    def __init__(
-        self,
-        layout: GlobalLayout,
-        parameters: Sequence[ManagedParameter],
-        mesh: DataParallel,
-        dtype: torch.dtype,
-        settings: Settings,
-    ) -> None:
-        states = mesh.sharded_states
-        self.flat = torch.zeros(
-            DBuffer.numel(layout, mesh.axes, states),
-            dtype=dtype,
-            device=settings.home(mesh.device),
-            pin_memory=settings.pin_memory and mesh.device.type != "cpu",
-        )
-        self.buffer = DBuffer(layout, mesh.axes, states, self.flat)
-        self.locals = [self.buffer.tensor(each.key).view(each.local_shape) for each in parameters]
-        # Rows cut along another dimension are stored in the parameter's order, not the layout's.
-        self.matches_layout = not any(each.dim for each in parameters)
-
-    def separate_storages(self) -> None:
-        """Keeps the memory. Stock DTensors within one storage cannot be copied, and look tied."""
-        for index, view in enumerate(self.locals):
-            start = view.storage_offset() * view.itemsize
-            storage = view.untyped_storage()[start : start + view.nbytes]
-            self.locals[index] = view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
 class _Steps(threading.local):
@@ -76,7 +46,7 @@ class Stamp(NamedTuple):
 
 
 class MainWeight:
-    """Keeps a group's sharded parameters in one Shard, and copes when the user rebinds them."""
+    """Keeps a group's sharded parameters in one FlatShard, and copes when the user rebinds them."""
 
     def __init__(
         self,
@@ -87,10 +57,10 @@ class MainWeight:
     ) -> None:
         self._layout, self._parameters = layout, parameters
         self._mesh, self._settings = mesh, settings
-        self.shard: Shard | None = None
+        self.shard: FlatShard | None = None
         self.is_captured = False
         self._has_stock = any(each.is_stock for each in parameters)
-        # A subclass keeps its values in its own way, so its group has no Shard.
+        # A subclass keeps its values in its own way, so its group has no FlatShard.
         self._is_subclass = parameters[0].extension is not None
         self._last_step = object()
 
@@ -113,7 +83,9 @@ class MainWeight:
             self.shard = None
         elif self.shard is None or not self._is_packed() or self.shard.flat.dtype not in dtypes:
             # Always new memory: the user may hold an alias of the old values.
-            shard = Shard(self._layout, self._parameters, self._mesh, dtypes.pop(), self._settings)
+            shard = FlatShard(
+                self._layout, self._parameters, self._mesh, dtypes.pop(), self._settings
+            )
             if self._has_stock:
                 shard.separate_storages()
             compat.foreach_copy(shard.locals, self._locals())
@@ -182,9 +154,8 @@ class MainWeight:
         return compat.local_tensors([*map(_SHARDED, self._parameters)])
 
     def _is_packed(self) -> bool:
-        return self.shard is not None and _addresses(self._locals()) == _addresses(
-            self.shard.locals
-        )
+        shard = self.shard
+        return shard is not None and _addresses(self._locals()) == _addresses(shard.locals)
 
 
 def _addresses(tensors: list[torch.Tensor]) -> list[int]:

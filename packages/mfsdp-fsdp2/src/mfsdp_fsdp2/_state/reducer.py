@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from mfsdp_comm import DBuffer, Transition
@@ -36,31 +36,6 @@ class Reduction(NamedTuple):
     shard_slot: Slot | None  # where a second stage takes over, after the reduce-scatter
 
 
-class Reducer(Protocol):
-    """Chosen for each group at set-up. It runs one reduction at a time.
-
-    On a device, the slow work on a shard is a second stage, with a slot and a stream of its own:
-    the sum over replicas, and the copy to the host. The next unit's reduce-scatter overlaps it.
-    """
-
-    tag: str
-    dtype: torch.dtype
-    nbytes: int  # of the slot
-    shard_nbytes: int  # of the second stage's slot; 0 if there is none
-
-    @property
-    def sharded(self) -> ShardedGradient:
-        """Where the result goes."""
-
-    def copy_in(self, gradients: dict[int, torch.Tensor], reduction: Reduction) -> Issue:
-        """Empty `gradients`, by parameter index, into the slot. Returns the first stage."""
-
-    def second_stage(self, shard_slot: Slot, goal: Axes) -> Issue: ...
-
-    def store(self, reduction: InFlight) -> None:
-        """Add a complete reduction, once it is readable, to the sharded gradient."""
-
-
 class _Views(NamedTuple):
     """A group's unreduced gradients in one slot."""
 
@@ -69,8 +44,17 @@ class _Views(NamedTuple):
     padding: list[torch.Tensor]  # the rest of the lanes
 
 
-class SlotReducer:
-    """Copies the gradients into the slot, reduces them there, and scales them on the way out."""
+class Reducer:
+    """Copies a group's gradients into a slot, reduces them there, and scales them on the way out.
+
+    It runs one reduction at a time. On a device, the slow work on a shard is a second stage, with
+    a slot and a stream of its own: the sum over replicas, and the copy to the host. The next
+    unit's reduce-scatter overlaps it.
+    """
+
+    nbytes: int  # of the slot
+    shard_nbytes: int  # of the second stage's slot; 0 if there is none
+    sharded: ShardedGradient  # where the result goes
 
     def __init__(
         self,
@@ -97,6 +81,7 @@ class SlotReducer:
         self.sharded = ShardedGradient(parameters, layout, mesh, settings)
 
     def copy_in(self, gradients: dict[int, torch.Tensor], reduction: Reduction) -> Issue:
+        """Empty `gradients`, by parameter index, into the slot. Returns the first stage."""
         narrow, buffers = self._narrow, None
         # Sums, and what a user's function returns, are in the reduce dtype already.
         if narrow is None or reduction.is_accumulated or self._settings.reduce_input_fn:
@@ -111,6 +96,7 @@ class SlotReducer:
         return partial(self._reduce_shard, self._shard_in(shard_slot), goal)
 
     def store(self, reduction: InFlight) -> None:
+        """Add a complete reduction, once it is readable, to the sharded gradient."""
         if self._offloads:  # the second stage has started it
             self.sharded.add_pending()
         else:
@@ -118,10 +104,10 @@ class SlotReducer:
 
     def _plan_narrow(self) -> NarrowScatter | None:
         first = self._parameters[0]
-        born = self._settings.compute_dtype(first.key, first.sharded.dtype)
-        pays = self.dtype is torch.float32 and born.itemsize == 2
+        compute_dtype = self._settings.compute_dtype(first.key, first.sharded.dtype)
+        pays = self.dtype is torch.float32 and compute_dtype.itemsize == 2
         if pays and NarrowScatter.suits(self._layout, self._mesh, self._axes[0]):
-            return NarrowScatter(self._layout, self._mesh, self._axes, born)
+            return NarrowScatter(self._layout, self._mesh, self._axes, compute_dtype)
         return None
 
     def _warn_if_wider(self, gradients: dict[int, torch.Tensor], dtype: torch.dtype) -> None:

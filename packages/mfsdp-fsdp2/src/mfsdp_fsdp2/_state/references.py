@@ -14,13 +14,13 @@ from collections.abc import Sequence
 import torch
 
 from .. import _compat as compat
-from .main_weight import Shard
+from .flat_shard import FlatShard
 
 
 class ReferenceCounts:
     """Notices when anyone but the engine holds a gradient, its local part or their buffer."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], shard: Shard) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], shard: FlatShard) -> None:
         self._tensors, self._shard = tensors, shard
         self._idle, self._idle_buffer = self._of_tensors(), self._of_buffer()
 

@@ -14,14 +14,14 @@ from torch.distributed.tensor import DTensor
 from .. import _compat as compat
 from .._device.mesh import DataParallel
 from .._tensor import defer, resume
-from .main_weight import Shard
+from .flat_shard import FlatShard
 from .parameter import ManagedParameter
 from .references import ReferenceCounts
 from .settings import Settings
 
 
 class _Buffer:
-    def __init__(self, shard: Shard, parameters: Sequence[ManagedParameter]) -> None:
+    def __init__(self, shard: FlatShard, parameters: Sequence[ManagedParameter]) -> None:
         self.shard = shard
         self.tensors = [
             each.wrap(local) for local, each in zip(shard.locals, parameters, strict=True)
@@ -196,7 +196,7 @@ class ShardedGradient:
         flat.untyped_storage().resize_(flat.nbytes)
 
     def _new_buffer(self) -> _Buffer:
-        shard = Shard(self._layout, self._parameters, self._mesh, self._dtype, self._settings)
+        shard = FlatShard(self._layout, self._parameters, self._mesh, self._dtype, self._settings)
         return _Buffer(shard, self._parameters)
 
     def _resume(self, buffer: _Buffer) -> bool:
