@@ -9,7 +9,8 @@ from torch import nn
 
 from ._runtime.runtime import locate
 from ._setup.budget import plan_budget
-from ._state.unit import Unit, units_in
+from ._state.sizes import padded_numel
+from ._state.unit import Unit, sharded_units, units_in
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,7 @@ class Summary:
 
 def summary(model: nn.Module) -> Summary:
     """Describe a model sharded by `fully_shard`. Does not communicate, but waits for a GPU."""
-    units = units_in(model)
-    if not units:
-        raise ValueError("summary needs a model that mfsdp's fully_shard has sharded.")
+    units = sharded_units(model, "summary")
     groups = [group for unit in units for group in unit.groups]
     backends = list(dict.fromkeys(axis for unit in units for axis in unit.mesh.axes[:1]))
     kinds = [backend.registration_kind() for backend in backends]
@@ -68,7 +67,7 @@ def summary(model: nn.Module) -> Summary:
     roots = {locate(unit)[1] for unit in units}
     pools = {pool for root in roots for pool in root.pools.values()}
     held = sum(each.piece_shape.numel() for group in groups for each in group.parameters)
-    sent = sum(lane.numel for group in groups for lane in group.layout.lanes)
+    sent = sum(padded_numel(group.layout) for group in groups)
     return Summary(
         backend=_listed(backend.name for backend in backends),
         registered=bool(kinds) and "none" not in kinds,

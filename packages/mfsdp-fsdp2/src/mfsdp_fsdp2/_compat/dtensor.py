@@ -49,7 +49,13 @@ def drop_local_tensor(tensor: DTensor) -> None:
     del tensor._local_tensor
 
 
+def local_or_self(tensor: torch.Tensor) -> torch.Tensor:
+    """The local tensor of any DTensor, ours included. For any other tensor, itself."""
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Like `local_or_self`, but only a stock DTensor is unwrapped."""
     return tensor._local_tensor if type(tensor) is DTensor else tensor
 
 

@@ -36,8 +36,7 @@ class CustomAxis:
         work = self._comm(
             output_tensor=staged, input_tensor=rows[self.rank], group=self._group, async_op=False
         )
-        if isinstance(work, dist.Work):
-            work.wait()
+        _wait_for(work)
         for part, row in zip(parts, rows, strict=True):
             part.copy_(row[: len(part)])
         return _Done()
@@ -54,8 +53,7 @@ class CustomAxis:
         work = self._comm(
             output_tensor=reduced, input_tensor=staged, group=self._group, op=dist.ReduceOp.SUM
         )
-        if isinstance(work, dist.Work):
-            work.wait()
+        _wait_for(work)
         shard.copy_(reduced[: len(shard)])
         return _Done()
 
@@ -65,6 +63,12 @@ class CustomAxis:
     def _allocate(self, numel: int, like: torch.Tensor) -> torch.Tensor:
         memory: torch.Tensor = self._comm.allocate((numel,), dtype=like.dtype, device=like.device)
         return memory
+
+
+def _wait_for(work: object) -> None:
+    """A user's collective returns a `Work` only if it has not finished."""
+    if isinstance(work, dist.Work):
+        work.wait()
 
 
 def _copy_padded(row: torch.Tensor, values: torch.Tensor) -> None:
@@ -82,8 +86,7 @@ class CustomReplicas:
 
     def all_reduce(self, tensor: torch.Tensor, *, tag: str) -> Handle:
         work = self._comm(tensor=tensor, group=self._group, op=dist.ReduceOp.SUM)
-        if isinstance(work, dist.Work):
-            work.wait()
+        _wait_for(work)
         return _Done()
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from .._device.mesh import DataParallel
 from .._device.timing import Waits, traced
 from .._state.gradient import Gradient
-from .._state.group import Group
+from .._state.group import Group, gradients_of
 from .._state.unsharded_weight import UnshardedWeight
 
 _Item = TypeVar("_Item")
@@ -52,7 +52,7 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
     or hooks that wait for it. A rank may have skipped a unit in a backward that needed no
     collective, so all take the highest count of addends, which chooses the next collective.
     """
-    gradients = [group.gradient for group in groups if group.gradient]
+    gradients = gradients_of(groups)
     mine = 0
     for each in reversed(gradients):
         flags = _mask([each.holds_unreduced, each.has_hooks, each.addends > 0, each.addends > 1])
@@ -79,7 +79,7 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
 def share_hooks(groups: Iterable[Group], tag: str) -> None:
     """Before the first backward. From then on, `used_parameters` keeps it current."""
     for mesh, members in by_mesh(groups).items():
-        gradients = [group.gradient for group in members if group.gradient]
+        gradients = gradients_of(members)
         mask = mesh.control.union(_mask(each.has_hooks for each in gradients), tag) or 0
         for gradient in _chosen(gradients, mask):
             gradient.set_awaited(True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from mfsdp_comm import Backend, CommunicationError
@@ -18,7 +18,7 @@ from .._setup.materialization import check_materialized, share_new_buffers
 from .._setup.model_index import ChangeDetector, ModelIndex
 from .._setup.slot_plan import plan_slots
 from .._state.gradient import Gradient
-from .._state.group import Group
+from .._state.group import Group, gradients_of
 from .._state.routes import GroupContext, routes_for
 from .._state.unit import Pin, Unit, UnitState, living
 from . import agreement
@@ -61,7 +61,7 @@ class Root:
         return [group for unit in self.units() for group in unit.groups]
 
     def gradients(self) -> list[Gradient]:
-        return _gradients_of(self.groups())
+        return gradients_of(self.groups())
 
     @property
     def has_run(self) -> bool:
@@ -150,10 +150,10 @@ class Root:
                 for gradient in unit.gradients():
                     gradient.count_all_as_used()
         for mesh, groups in agreement.by_mesh(self.groups()).items():
-            gradients = _gradients_of(groups)
+            gradients = gradients_of(groups)
             used = agreement.used_parameters(mesh, groups, self._end_tag, self.waits)
             # A replay makes no read that could complete a gradient.
-            for gradient in _gradients_of(each for each in groups if each.main.is_captured):
+            for gradient in gradients_of(each for each in groups if each.main.is_captured):
                 gradient.reduce_completely()
             for gradient in gradients:
                 gradient.reduce_if_due()
@@ -313,7 +313,3 @@ def _index_together(top: Unit) -> ModelIndex:
     cure = "Build, shard and convert the model in the same way on every rank."
     top.mesh.control.agree(index.describe(), _SET_UP, cure)
     return index
-
-
-def _gradients_of(groups: Iterable[Group]) -> list[Gradient]:
-    return [group.gradient for group in groups if group.gradient is not None]

@@ -10,23 +10,16 @@ import torch
 from mfsdp_comm.control import Control, GroupChannel
 from safetensors import SafetensorError
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._runtime.runtime import Runtime, locate
-from .._state.unit import Unit, units_in
+from .._state.unit import Unit
 
-INDEX = "model.safetensors.index.json"
 Together = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
-    if units := units_in(model):
-        return units
-    raise ValueError(f"{caller} needs a model that mfsdp's fully_shard has sharded.")
-
-
 def runtimes_of(units: list[Unit]) -> list[Runtime]:
+    """A claim lasts only while its caller's frame runs, so callers take their own."""
     return list(dict.fromkeys(locate(unit)[0] for unit in units))
 
 
@@ -64,7 +57,7 @@ def aliases(model: nn.Module) -> list[tuple[list[str], torch.Tensor]]:
                 f"{name!r} is not a tensor, and safetensors holds nothing else. "
                 "Use torch.distributed.checkpoint for this model."
             )
-        local = compat.local_tensor(value) if isinstance(value, DTensor) else value
+        local = compat.local_or_self(value)
         if not compat.holds_one_array(local):
             raise ValueError(
                 f"{name!r} is a {type(local).__name__}, whose values are not one array as in "

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from .common import INDEX
+INDEX = "model.safetensors.index.json"
 
 # A variant, such as ".fp16", goes before the part's number, but after ".index".
 _WEIGHTS = re.compile(

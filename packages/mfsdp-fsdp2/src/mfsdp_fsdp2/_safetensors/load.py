@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .. import _compat as compat
-from .._state.unit import Unit
+from .._state.unit import Unit, sharded_units
 from .._tensor import any_sharding_of, as_bytes
-from .common import INDEX, agreeing, aliases, runtimes_of, sharded_units
-from .file_names import check_not_half_replaced
+from .common import agreeing, aliases, runtimes_of
+from .file_names import INDEX, check_not_half_replaced
 from .matching import INTEGERS, Header, check_match, read_headers
 
 _Tensors = list[tuple[list[str], torch.Tensor]]

@@ -15,9 +15,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
-from .._state.unit import Unit
+from .._state.unit import Unit, sharded_units
 from .._tensor import any_sharding_of, make_dtensor
-from .common import INDEX, Together, agreeing, aliases, runtimes_of, sharded_units
+from .common import Together, agreeing, aliases, runtimes_of
+from .file_names import INDEX
 from .staging import Staging
 
 _LARGEST_FILE = 4 * 2**30

@@ -9,7 +9,7 @@ from mfsdp_comm.control import Control
 
 from .._integers import ceil_div
 from .._state.group import Group
-from .._state.parts import largest_part
+from .._state.sizes import largest_part, padded_numel
 from .._state.unit import Unit
 
 _MOST_EXTRA_PREFETCH = 2  # units; more would only queue behind each other
@@ -72,6 +72,6 @@ def _node_shard_bytes(group: Group) -> int:
     if (ranks := group.settings.node_ranks(group.mesh)) is None:
         return 0
     layout = group.layout
-    numel = max(sum(lane.numel for lane in layout.lanes), 1)
+    numel = max(padded_numel(layout), 1)
     nbytes = ceil_div(group.weight_format().sent_nbytes * largest_part(layout, ranks), numel)
     return nbytes + _ROUNDING * len(layout.lanes)

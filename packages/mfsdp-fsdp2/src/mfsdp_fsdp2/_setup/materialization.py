@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
@@ -89,7 +88,7 @@ def _is_unset(values: torch.Tensor) -> bool:
 
 def _values(tensor: torch.Tensor) -> torch.Tensor:
     """Of a subclass, only a tensor that it wraps whole: NaN may mean something in its others."""
-    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    local = compat.local_or_self(tensor)
     wrapped = (each for each in compat.inner_tensors(local) if each.shape == local.shape)
     return next(wrapped, torch.empty(0, device="cpu"))
 

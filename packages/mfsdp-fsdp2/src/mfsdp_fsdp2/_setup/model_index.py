@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import _compat as compat
 from .._state.parameter import BORROWED, REPLACED, Location, ManagedParameter, is_sharded
-from .._state.unit import Unit
+from .._state.unit import Unit, living
 from .._tensor import memory_format_of
 from .checks import check_gradient_dtype, tied_across_units
 from .walk import Buffer, walk
@@ -115,8 +115,7 @@ class ChangeDetector:
         return self._structure != self._present_structure()
 
     def _present_structure(self) -> tuple[list[Any], ...]:
-        modules = [module for reference in self._modules if (module := reference()) is not None]
-        members = compat.parameters_and_children(modules)
+        members = compat.parameters_and_children(living(self._modules))
         sharded = [each.sharded for each in self._parameters]
         formats = [memory_format_of(each.sharded) for each in self._convolutions]
         kinds = [t.dtype for t in sharded], [t.is_cpu for t in sharded]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 
 from mfsdp_layout import BlockAtomic, GlobalLayout, Placement, RowAtomic, plan
 
+from .._state.sizes import padded_numel, unpadded_numel
 from .parameter_info import ParameterInfo
 
 # Padding is heavy if it is over both of these.
@@ -26,9 +26,10 @@ def warn_of_padding(
         return
     key = (layout.lanes, *((each.rows_first_shape, each.placement) for each in members))
     if key not in _warned:
+        ratio = padded_numel(layout) / unpadded_numel(layout)
         warnings.warn(
             f"On {layout.world_size} ranks, the group of {members[0].name!r} is padded to "
-            f"{_sent(layout) / _held(layout):.1f} times its size, in memory and in every "
+            f"{ratio:.1f} times its size, in memory and in every "
             f"collective. {_cure(layout, members, max_lanes)}",
             stacklevel=7,
         )
@@ -64,13 +65,5 @@ def _cure(layout: GlobalLayout, members: Sequence[ParameterInfo], max_lanes: int
 
 
 def _is_heavy(layout: GlobalLayout) -> bool:
-    held = _held(layout)
-    return _sent(layout) - held > max(_HEAVY_SHARE * held, _HEAVY_NUMEL)
-
-
-def _held(layout: GlobalLayout) -> int:
-    return sum(math.prod(layout.shape(name)) for name in layout.names)
-
-
-def _sent(layout: GlobalLayout) -> int:
-    return sum(lane.numel for lane in layout.lanes)
+    held = unpadded_numel(layout)
+    return padded_numel(layout) - held > max(_HEAVY_SHARE * held, _HEAVY_NUMEL)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from mfsdp_comm import Backend
 
+from .._state.group import gradients_of
 from .._state.unit import Unit
 
 
@@ -32,8 +33,7 @@ def plan_slots(units: list[Unit], backend: Backend, trains: bool) -> list[int]:
             if unit.settings.strategy.reshards_after_backward:
                 gradients = [g for g, w in zip(gradients, weights, strict=True) if g > w]
         reducing.append([size for size in gradients if size])
-        reduced = [group.gradient for group in groups if group.gradient]
-        shards.append([each.shard_nbytes for each in reduced if each.shard_nbytes])
+        shards.append([each.shard_nbytes for each in gradients_of(groups) if each.shard_nbytes])
     # One set for each level of nesting, and one to prefetch into.
     sets = min(depth + 1, len(resharded))
     # A unit's second stage overlaps the next unit's first.
@@ -42,10 +42,9 @@ def plan_slots(units: list[Unit], backend: Backend, trains: bool) -> list[int]:
 
 
 def _nesting_depth(unit: Unit) -> int:
-    parent = unit.parent
-    return int(unit.reshards_after_forward and bool(unit.groups)) + (
-        _nesting_depth(parent) if parent else 0
-    )
+    """How many of `unit` and the units around it take shared slots, all at the same time."""
+    outer = 0 if unit.parent is None else _nesting_depth(unit.parent)
+    return outer + (unit.reshards_after_forward and bool(unit.groups))
 
 
 def _covering(needs: Iterable[list[int]]) -> list[int]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from mfsdp_layout import GlobalLayout
@@ -19,6 +18,7 @@ from .parameter import ManagedParameter
 from .reducer import Reducer
 from .routes import GroupContext
 from .settings import Settings
+from .sizes import unpadded_numel
 from .strategy import WHOLE
 from .subclass_format import SubclassFormat
 from .unsharded_weight import UnshardedWeight
@@ -142,9 +142,14 @@ class Group:
 
     def _new_gradient(self, parameters: Sequence[ManagedParameter]) -> Gradient:
         layout = self.layout
-        total = sum(math.prod(layout.shape(name)) for name in layout.names)
+        total = unpadded_numel(layout)
         if sum(each.piece_shape.numel() for each in parameters) < _COMPACT_BELOW * total:
             layout = layout.select([each.key for each in parameters])
         kind = CpuReducer if self.mesh.device.type == "cpu" else Reducer
         reducer = kind(parameters, layout, self.mesh, self.settings, self._context)
         return Gradient(parameters, self.mesh, self.settings, self._context, reducer)
+
+
+def gradients_of(groups: Iterable[Group]) -> list[Gradient]:
+    """Of those groups that train."""
+    return [group.gradient for group in groups if group.gradient is not None]

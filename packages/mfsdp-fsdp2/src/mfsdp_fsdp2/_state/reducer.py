@@ -19,10 +19,10 @@ from .._device.streams import InFlight, Issue
 from .._device.timing import traced
 from .narrow import NarrowBuffers, NarrowScatter
 from .parameter import ManagedParameter
-from .parts import largest_part
 from .routes import GroupContext
 from .settings import Settings
 from .sharded_gradient import ShardedGradient
+from .sizes import largest_part
 from .strategy import SCATTERED, UNREDUCED, Axes
 
 

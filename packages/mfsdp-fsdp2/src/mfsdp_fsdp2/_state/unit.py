@@ -7,12 +7,11 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from mfsdp_comm import CommunicationError
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .. import _compat as compat
 from .._device.mesh import DataParallel
@@ -26,6 +25,8 @@ from .settings import Settings
 from .strategy import WHOLE
 from .transitions import FastEnum, refuse_move
 from .unsharded_weight import UnshardedWeight
+
+_T = TypeVar("_T")
 
 UNIT = "_mfsdp_unit"  # the attribute of a sharded module that holds its unit
 _OWNER = "_mfsdp_owner"  # the attribute of a sharded parameter that leads to its unit and group
@@ -102,7 +103,7 @@ class Unit:
     # Its place in the model
 
     def modules(self) -> list[nn.Module]:
-        return [module for reference in self._modules if (module := reference()) is not None]
+        return living(self._modules)
 
     @property
     def parent(self) -> Unit | None:
@@ -351,6 +352,13 @@ def units_in(module: nn.Module) -> list[Unit]:
     return list(dict.fromkeys(filter(None, map(unit_of, module.modules()))))
 
 
+def sharded_units(model: nn.Module, caller: str) -> list[Unit]:
+    """Like `units_in`, but raises in the name of `caller` if there are none."""
+    if units := units_in(model):
+        return units
+    raise ValueError(f"{caller} needs a model that mfsdp's fully_shard has sharded.")
+
+
 def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
     """The prepared groups that hold any of `parameters`, each with its unit."""
     found = [each.__dict__.get(_OWNER) or _owner_of_memory(each) for each in parameters]
@@ -361,7 +369,7 @@ def owners_of(parameters: Iterable[torch.Tensor]) -> list[tuple[Unit, Group]]:
 
 def _owner_of_memory(tensor: torch.Tensor) -> Any:
     """For stock DTensors, aliases, and after `.to()` on a submodule has cleared the attributes."""
-    local = compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    local = compat.local_or_self(tensor)
     is_plain = type(local) in (torch.Tensor, nn.Parameter) or is_sharded(tensor)
     is_plain = is_plain and local.layout is torch.strided
     return getattr(local.untyped_storage(), _OWNER, None) if is_plain else None
@@ -372,5 +380,5 @@ def _factor_of(reference: weakref.ref[Unit]) -> float | None:
     return None if unit is None else unit.settings.divide_factor
 
 
-def living(references: Sequence[weakref.ref[Unit]]) -> list[Unit]:
-    return [unit for reference in references if (unit := reference()) is not None]
+def living(references: Sequence[weakref.ref[_T]]) -> list[_T]:
+    return [each for reference in references if (each := reference()) is not None]

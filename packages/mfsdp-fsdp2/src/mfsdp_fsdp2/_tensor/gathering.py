@@ -64,7 +64,7 @@ def collective(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
                 f"{op} was given a sharded tensor, of which each rank holds different rows. "
                 "Gradients are already averaged; otherwise pass to_local() or full_tensor()."
             )
-        return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+        return compat.local_or_self(tensor)
 
     return op(*map_value(args, local), **kwargs)
 

@@ -37,11 +37,7 @@ STOCK_RANKS = "stock_fsdp2_ranks"  # a key of `metadata`
 
 def mend_optimizer_lookup() -> None:
     """Megatron finds a parameter by `id(to_local())`, which is a new view in recent torch."""
-    vars(optimizer_checkpoint)["to_local_if_dtensor"] = _unwrapped
-
-
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    return compat.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+    vars(optimizer_checkpoint)["to_local_if_dtensor"] = compat.local_or_self
 
 
 def describe_uneven_shards(model: nn.Module) -> None:
@@ -111,7 +107,7 @@ def _own_rows(entry: Any, parameter: DTensor, stock_ranks: int) -> Any:
     """A factory, because optimizers reuse it for their state. They find it by its data's id."""
     sharding = any_sharding_of(parameter)
     assert sharding is not None
-    local = _unwrapped(parameter)
+    local = compat.local_tensor(parameter)
     compat.count_local_access(local)  # A load writes to it in place.
     return ShardedTensorFactory(
         entry.key,

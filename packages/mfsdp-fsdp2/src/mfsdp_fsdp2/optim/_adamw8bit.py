@@ -12,16 +12,16 @@ from torch.optim.optimizer import ParamsT
 
 from .. import _compat as compat
 from .._tensor import check_loaded
-from ._adamw_step import AdamWStep
+from ._adamw_step import AdamWStep, check_adamw_options
 from ._blocks import Blocks
 from ._local import (
     StateMetadata,
+    checked_sharding,
     describe,
     evaluate,
     local_gradient,
     local_state,
     local_weight,
-    sharding_of,
 )
 from ._moment_codes import Coded
 
@@ -120,14 +120,6 @@ class AdamW8bit(Optimizer):
             weight.copy_(dense)
 
 
-def check_adamw_options(group: Mapping[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"AdamW's {name} must be at least 0, not {group[name]!r}.")
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"AdamW's betas must be two numbers in [0, 1), not {group['betas']!r}.")
-
-
 def _check_group(group: Mapping[str, Any]) -> None:
     check_adamw_options(group)
     _refuse_kernel_options(group)
@@ -152,7 +144,7 @@ def _refuse_kernel_options(options: Mapping[str, Any]) -> None:
 def _blocks_of(parameter: torch.Tensor, group: Mapping[str, Any]) -> Blocks | None:
     if parameter.ndim < 2:
         return None
-    return Blocks(parameter.shape, sharding_of(parameter), group["block_size"])
+    return Blocks(parameter.shape, checked_sharding(parameter), group["block_size"])
 
 
 def _local_moments(
@@ -160,7 +152,7 @@ def _local_moments(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The codes and the scales of each moment or, without blocks, its fp32 values."""
     names = list(_MOMENTS)[: 3 if group["amsgrad"] else 2]
-    like = StateMetadata(parameter.shape, torch.float32, sharding_of(parameter))
+    like = StateMetadata.like(parameter, torch.float32)
     device = parameter.device
     if blocks is None:
         return [local_state(state, name, like, device) for name in names], []

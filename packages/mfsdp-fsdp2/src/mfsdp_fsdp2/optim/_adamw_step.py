@@ -1,4 +1,4 @@
-"""AdamW's arithmetic on plain tensors, with moments in fp32 or in 8 bits."""
+"""AdamW's options, and its arithmetic on plain tensors, with moments in fp32 or in 8 bits."""
 
 from __future__ import annotations
 
@@ -51,3 +51,11 @@ class AdamWStep:
             codec.encode_squares(values, coded, self._dither)
         root = codec.root_of(codec.decode_squares(coded_squares[0]))
         codec.encode_averages(averages, coded_averages, root, self._dither)
+
+
+def check_adamw_options(group: Mapping[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        if not group[name] >= 0:
+            raise ValueError(f"AdamW's {name} must be at least 0, not {group[name]!r}.")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"AdamW's betas must be two numbers in [0, 1), not {group['betas']!r}.")

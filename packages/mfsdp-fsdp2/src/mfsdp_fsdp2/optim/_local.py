@@ -18,6 +18,10 @@ class StateMetadata(NamedTuple):
     dtype: torch.dtype
     sharding: Sharding | None
 
+    @classmethod
+    def like(cls, parameter: torch.Tensor, dtype: torch.dtype | None = None) -> StateMetadata:
+        return cls(parameter.shape, dtype or parameter.dtype, checked_sharding(parameter))
+
 
 def describe(group: Mapping[str, Any], index: int) -> str:
     """A group's parameter, as errors name it."""
@@ -30,7 +34,7 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return None if closure is None else closure()
 
 
-def sharding_of(parameter: torch.Tensor) -> Sharding | None:
+def checked_sharding(parameter: torch.Tensor) -> Sharding | None:
     """How our DTensors, and PyTorch's own, are cut. None for a plain tensor."""
     sharding = any_sharding_of(parameter)
     if sharding is None and isinstance(parameter, DTensor):
@@ -59,7 +63,7 @@ def local_gradient(parameter: torch.Tensor) -> torch.Tensor:
         if gradient.placements != parameter.placements:  # a partial sum, for one
             gradient = gradient.redistribute(placements=parameter.placements)
         return gradient.to_local()
-    return local_weight(_cut_like(gradient, sharding_of(parameter)))
+    return local_weight(_cut_like(gradient, checked_sharding(parameter)))
 
 
 def local_state(

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _compat as compat
 from .._tensor import Sharding
-from ._local import describe, evaluate, sharding_of
+from ._local import checked_sharding, describe, evaluate
 from ._muon_matrix import MatrixStep
 from ._muon_team import Team
 
@@ -63,7 +63,7 @@ class Muon(torch.optim.Muon):
                 step = None
                 if parameter.grad is not None:
                     step = MatrixStep(parameter, self.state[parameter], group)
-                if (sharding := sharding_of(parameter)) is not None:
+                if (sharding := checked_sharding(parameter)) is not None:
                     shardings, steps = meshes.setdefault(sharding.mesh, ([], {}))
                     if step is not None:
                         steps[len(shardings)] = step

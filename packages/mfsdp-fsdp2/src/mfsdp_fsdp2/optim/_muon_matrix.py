@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _compat as compat
-from ._local import StateMetadata, local_gradient, local_state, local_weight, sharding_of
+from ._local import StateMetadata, local_gradient, local_state, local_weight
 
 
 class MatrixStep:
@@ -17,7 +17,7 @@ class MatrixStep:
     def __init__(
         self, parameter: torch.Tensor, state: dict[str, Any], group: Mapping[str, Any]
     ) -> None:
-        metadata = StateMetadata(parameter.shape, parameter.dtype, sharding_of(parameter))
+        metadata = StateMetadata.like(parameter)
         self._shape, self._group = parameter.shape, group
         self._weight = local_weight(parameter)
         self._gradient = local_gradient(parameter)

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.optim.adamw import adamw
 
-from ._adamw8bit import check_adamw_options
-from ._local import StateMetadata, local_gradient, local_state, local_weight, sharding_of
+from ._adamw_step import check_adamw_options
+from ._local import StateMetadata, local_gradient, local_state, local_weight
 from ._muon import Muon
 
 Head = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
@@ -85,7 +85,7 @@ class MuonWithAdamW(Muon):
         parameters = [each for each in group["params"] if each.grad is not None]
 
         def moment(parameter: torch.Tensor, key: str) -> torch.Tensor:
-            metadata = StateMetadata(parameter.shape, parameter.dtype, sharding_of(parameter))
+            metadata = StateMetadata.like(parameter)
             return local_state(self.state[parameter], key, metadata, parameter.device)
 
         adamw(

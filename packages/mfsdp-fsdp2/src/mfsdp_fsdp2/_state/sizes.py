@@ -1,12 +1,22 @@
-"""Sizes that must be equal on all ranks, although their parts of a layout are not."""
+"""A layout's sizes in elements. They are equal on all ranks, although the ranks' parts are not."""
 
 from __future__ import annotations
 
+import math
 from itertools import pairwise
 
 from mfsdp_layout import GlobalLayout
 
 _LANE_GAP = 128  # elements, at most, between the lanes of a DBuffer
+
+
+def unpadded_numel(layout: GlobalLayout) -> int:
+    return sum(math.prod(layout.shape(name)) for name in layout.names)
+
+
+def padded_numel(layout: GlobalLayout) -> int:
+    """What a gather fills, and a reduction reads."""
+    return sum(lane.numel for lane in layout.lanes)
 
 
 def largest_part(layout: GlobalLayout, parts: int) -> int:
