@@ -130,12 +130,12 @@ def fully_shard(
         description = [(f"{option} of {name}", repr(value)) for option, value in options.items()]
         cure = "Build and shard the same model on every rank."
         main.control.agree(description + managed.describe(), "fully_shard", cure)
-        real = managed.names_with_values(main)
-        managed.share_buffers(main, real)
+        with_values = managed.names_with_values(main)
+        managed.share_buffers(main, with_values)
         # A child's groups have all joined its own mesh's runtime already.
         meshes = [each.mesh for each in managed.children] + [p.mesh for p in managed.parameters]
         runtime = runtime_for(main, *meshes)
-        arguments = (managed.parameters, real, settings, runtime.resources.owner_loads)
+        arguments = (managed.parameters, with_values, settings, runtime.resources.owner_loads)
         groups = runtime.run(None, shard_parameters, *arguments)
     unit = Unit(modules, groups, main, settings, managed.ignored)
     runtime.renew_root(unit)
@@ -152,7 +152,7 @@ def fully_shard(
     guard_accelerate()
     if memory_budget:  # now, so that `summary` knows the plan before the first forward
         units = [inner for each in modules for inner in units_in(each)]
-        runtime.run(unit.root, unit.root.survey_nodes, unit, units)
+        runtime.run(unit.root, unit.root.compare_nodes, unit, units)
     return module
 
 

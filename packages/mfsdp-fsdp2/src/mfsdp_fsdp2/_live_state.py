@@ -41,9 +41,7 @@ class Manifest:
     trainable: dict[str, bool]
     gradients: dict[str, TensorMeta]
     unmanaged: dict[str, TensorMeta]  # ignored parameters
-    buffers: list[
-        tuple[TensorMeta, dict[str, bool]]
-    ]  # each with its names, and whether they persist
+    buffers: list[tuple[TensorMeta, dict[str, bool]]]  # whether it persists, under each name
     training: dict[str, bool]
     states: list[dict[str, dict[Any, Any]]]  # for each optimizer, by parameter
     options: list[list[dict[str, Any]]]  # for each optimizer, by parameter group

@@ -55,7 +55,7 @@ class Switch:
     def __init__(self) -> None:
         self._engine = "mfsdp"
         self._backend: str | type[Backend] | None = None
-        self._said: set[str] = set()
+        self._announced: set[str] = set()
         self._patches_named: set[str] = set()
         self._waiting: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._stock: Any = fsdp.fully_shard
@@ -74,7 +74,7 @@ class Switch:
 
     @property
     def took_effect(self) -> bool:
-        return bool(self._said)
+        return bool(self._announced)
 
     def configure(
         self, engine: str | None, backend: str | type[Backend] | None, placement: str | None
@@ -116,7 +116,9 @@ class Switch:
         self.warn_of_patches()
         sharded = fully_shard(module, **{"backend": self._backend, **options})
         name = units_in(_as_list(module)[0])[0].mesh.backend.name
-        self._say(f"torch's fully_shard is switched to mfsdp's engine, on the {name!r} backend.")
+        self._announce_once(
+            f"torch's fully_shard is switched to mfsdp's engine, on the {name!r} backend."
+        )
         return sharded
 
     def _shard_with_torch(self, module: Any, options: dict[str, Any]) -> Any:
@@ -137,12 +139,14 @@ class Switch:
             handle.remove()
             if module not in inner:
                 name = attach(module, self._backend).name
-                self._say(f"torch's fully_shard now gathers and reduces on the {name!r} backend.")
+                self._announce_once(
+                    f"torch's fully_shard now gathers and reduces on the {name!r} backend."
+                )
 
-    def _say(self, news: str) -> None:
-        if news not in self._said and dist.get_rank() == 0:
-            print(f"mfsdp: {news}", file=sys.stderr, flush=True)
-        self._said.add(news)
+    def _announce_once(self, message: str) -> None:
+        if message not in self._announced and dist.get_rank() == 0:
+            print(f"mfsdp: {message}", file=sys.stderr, flush=True)
+        self._announced.add(message)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Every private PyTorch name that this package uses, and every difference between versions.
 
 The rest of the package reaches them as `compat.NAME`, whichever file here defines them.
-Only `frames` is imported by name.
+Only `frames` and `patches` are imported by name.
 """
 
 # ruff: noqa: E402, F403 (the check must come before the imports that could fail)

@@ -1,4 +1,4 @@
-"""The only place where this package looks at the call stack.
+"""The only place where the engine looks at the call stack.
 
 PyTorch runs no forward hook after a KeyboardInterrupt, and torch's `register_fsdp_forward_method`
 runs none after any exception. So a forward that was cut short looks just like one that is still

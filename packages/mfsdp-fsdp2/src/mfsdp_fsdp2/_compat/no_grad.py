@@ -30,8 +30,8 @@ class NoGradGuard:
         self._modes: list[tuple[Any, Any]] = []
 
     def enter(self) -> None:
-        # A signal can land right after any call. So these two are recorded first, and `exit` asks
-        # torch whether they took effect.
+        # A signal can land right after any call. So the next two guards are stored before they
+        # are entered, and `exit` asks torch whether they took effect.
         if not _C._is_torch_function_all_disabled():
             self._functions = _C.DisableTorchFunction()
             self._functions.__enter__()

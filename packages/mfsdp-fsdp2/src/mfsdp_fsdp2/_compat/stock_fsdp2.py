@@ -95,6 +95,6 @@ class StockUnit:
         return [each for each in both if type(each).__name__ not in defaults]
 
     def set_collectives(self, all_gather: object, reduce_scatter: object) -> None:
-        """What `set_custom_all_gather` and its twin do, but they refuse per-parameter meshes."""
+        """Not through FSDPModule's two setters, which refuse per-parameter meshes."""
         self._group._all_gather_comm = all_gather
         self._group._reduce_scatter_comm = reduce_scatter

@@ -26,8 +26,8 @@ def is_capturing(device: torch.device) -> bool:
     """Whether the current stream's work goes into a CUDA graph."""
     if device.type == "cpu":
         return False
-    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)
-    return bool(ask())
+    ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
 class LastStream:

@@ -54,6 +54,7 @@ def used_parameters(mesh: DataParallel, groups: list[Group], tag: str, waits: Wa
     """
     gradients = gradients_of(groups)
     mine = 0
+    # Each gradient has four bits of flags, and above them a bit for each parameter.
     for each in reversed(gradients):
         flags = _mask([each.holds_unreduced, each.has_hooks, each.addends > 0, each.addends > 1])
         mine = (mine << len(each.parameters) | each.used) << 4 | flags

@@ -26,7 +26,7 @@ from .tensors import all_tensors, map_tensors, move_tensors
 class _Running(NamedTuple):
     unit: Unit
     call: Call | None  # None without gradients
-    lingers: bool  # it ends with the call around it, not with a module of its own
+    ends_with_parent: bool  # with the call around it, not with a module of its own
     first_copy: int  # the index in the pass's copies at which its own begin
     arguments: list[Any]  # as the module gets them
 
@@ -78,15 +78,15 @@ class ForwardPass:
             before, self._expected = self._expected, self._prediction.advance(unit, root.lookahead)
             for skipped in before:
                 if skipped is not unit and skipped not in self._expected:
-                    skipped.reshard_if_idle()  # it was prefetched in vain
+                    skipped.reshard_if_idle()  # it was prefetched, but did not run
             unit.start_gather()  # before the prefetch, which would take its slot
             self._prefetch_after(unit)
         if not grad_enabled and compat.in_custom_function():
             unit.expect_recomputation()
         unit.unshard()
         if self._running and _is_kept_list(unit) and not self.is_inside(unit):
-            self._push(unit, grad_enabled, lingers=True)
-        self._push(unit, grad_enabled, lingers=False)
+            self._push(unit, grad_enabled, ends_with_parent=True)
+        self._push(unit, grad_enabled, ends_with_parent=False)
 
     def convert_arguments(self, unit: Unit, arguments: Any) -> Any:
         """Move and cast the arguments of the call that has just been entered."""
@@ -102,19 +102,21 @@ class ForwardPass:
     def ending_with(self, unit: Unit) -> list[Unit]:
         """The units whose calls end when `unit`'s does, innermost first."""
         inner = itertools.takewhile(lambda each: each.unit is not unit, reversed(self._running))
-        return [*(each.unit for each in inner if each.lingers), unit]
+        return [*(each.unit for each in inner if each.ends_with_parent), unit]
 
     def finish_output(self, unit: Unit, output: Any) -> tuple[Any, bool]:
         """Hook backward onto `unit`'s output. Returns it, and whether it is part of a graph."""
-        _, call, lingers, first, given = [each for each in self._running if each.unit is unit][-1]
+        running = [each for each in self._running if each.unit is unit][-1]
+        call, first = running.call, running.first_copy
         for each in reversed(self._copies):
             each.write_back()
-        dtype = None if lingers else unit.settings.precision.output_dtype
+        dtype = None if running.ends_with_parent else unit.settings.precision.output_dtype
         finish = functools.partial(_finish_tensor, unit, call is not None, dtype)
         returned: list[Copy] = []
         output = map_tensors(output, finish, returned)
         if returned or len(self._copies) > first:
-            self._copies[first:] = still_shared(self._copies[first:], returned, given, output)
+            converted = self._copies[first:]
+            self._copies[first:] = still_shared(converted, returned, running.arguments, output)
         return output, call is not None and _hook_outputs(output, self._tape, call)
 
     def leave(self, unit: Unit, has_graph: bool) -> None:
@@ -161,17 +163,17 @@ class ForwardPass:
             self._prefetched.append(following)
             following.start_gather(unit, if_room=not chosen)
 
-    def _push(self, unit: Unit, grad_enabled: bool, lingers: bool) -> None:
+    def _push(self, unit: Unit, grad_enabled: bool, ends_with_parent: bool) -> None:
         call = self._tape.record_entry(unit) if grad_enabled else None
-        running = _Running(unit, call, lingers, len(self._copies), [])
+        running = _Running(unit, call, ends_with_parent, len(self._copies), [])
         self._running.append(running)
         unit.begin_call(id(running))
 
     def _pop(self) -> Call | None:
-        unit, call, *_ = running = self._running[-1]
-        unit.end_call(id(running))
+        running = self._running[-1]
+        running.unit.end_call(id(running))
         self._running.pop()
-        return call
+        return running.call
 
     def _end(self) -> None:
         for unit in self._prefetched:

@@ -71,7 +71,7 @@ class Root:
         """Have the next forward set the model up again."""
         self._changes = None
 
-    def survey_nodes(self, top: Unit, units: list[Unit]) -> None:
+    def compare_nodes(self, top: Unit, units: list[Unit]) -> None:
         """Find out whether a memory budget may buy shards within a node. Collective."""
         if top.settings.memory_budget and top.mesh.axes:
             self.budget_uses_nodes = nodes_are_alike(units, top.mesh.control)
@@ -266,7 +266,7 @@ class Root:
     def _spend_budget(self, top: Unit, units: list[Unit]) -> None:
         plan = BudgetPlan(0)
         if budget := top.settings.memory_budget:
-            self.survey_nodes(top, units)
+            self.compare_nodes(top, units)
             plan = plan_budget(units, budget, self.budget_uses_nodes)
             cure = "Give every rank units of the same sizes and settings, or drop memory_budget."
             top.mesh.control.agree([("the plan of memory_budget", str(plan))], _SET_UP, cure)
@@ -276,8 +276,8 @@ class Root:
             unit.settings.update(kept_by_budget=is_kept, within_node=within_node)
         # A gather waits for the computation before it, so a second one ahead absorbs a late peer.
         # Its memory is back before the activations peak, unless slots are permanent.
-        is_free = all(pool.is_transient for pool in self.pools.values())
-        self.lookahead = 1 + is_free + plan.extra_prefetch
+        are_transient = all(pool.is_transient for pool in self.pools.values())
+        self.lookahead = 1 + are_transient + plan.extra_prefetch
 
     def _provide_slots(self, trains: bool) -> None:
         """A model that only evaluates gets no slots for gradients. Collective."""

@@ -21,9 +21,9 @@ OwnerLoads = dict[tuple[Any, ...], list[float]]
 
 
 def shard_parameters(
-    infos: list[ParameterInfo], real: set[str], settings: Settings, all_loads: OwnerLoads
+    infos: list[ParameterInfo], with_values: set[str], settings: Settings, all_loads: OwnerLoads
 ) -> list[Group]:
-    """Replace the parameters, and group them. Those named in `real` have values. Collective."""
+    """Replace the parameters, and group them. Those not in `with_values` stay meta. Collective."""
     alike: dict[tuple[Any, ...], list[ParameterInfo]] = {}
     for each in infos:
         dtypes = (each.tensor.dtype, each.dtype_override)
@@ -35,8 +35,8 @@ def shard_parameters(
         group = meta_group(members, _shared_loads(members, settings, all_loads), settings)
         for info, parameter in zip(members, group.parameters, strict=True):
             if parameter.extension is not None:
-                _take_subclass(parameter, info, settings, info.name in real)
-            elif info.name in real:
+                _take_subclass(parameter, info, settings, info.name in with_values)
+            elif info.name in with_values:
                 _take_values(parameter, info, settings)
             parameter.follow_memory_format(info.tensor)
             parameter.set_sharded(as_parameter(parameter.sharded, like=info.tensor))
@@ -80,7 +80,7 @@ def _shared_loads(
     # Costs in different units cannot be added up.
     unit = getattr(settings.owner_cost, "__qualname__", None)
     key = (unit, *(axis.global_ranks for axis in mesh.axes[: mesh.depth]))
-    # The first rank's count stands: others may have sharded more models on these ranks.
+    # All take the first rank's loads, since ranks may have sharded different numbers of models.
     all_loads[key] = mesh.control.gather(all_loads.get(key, []), "fully_shard")[0][0]
     return all_loads[key]
 

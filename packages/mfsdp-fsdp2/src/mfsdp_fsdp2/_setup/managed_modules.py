@@ -127,8 +127,8 @@ class ManagedModules:
     def names_with_values(self, mesh: DataParallel) -> set[str]:
         """The names of the tensors that the first rank has values for. Collective."""
         named = [(each.name, each.tensor) for each in self.parameters] + self._persistent_buffers()
-        real = [name for name, tensor in named if not tensor.is_meta]
-        (first, first_ranks), *others = mesh.control.gather(real, "fully_shard")
+        with_values = [name for name, tensor in named if not tensor.is_meta]
+        (first, first_ranks), *others = mesh.control.gather(with_values, "fully_shard")
         for theirs, ranks in others:
             if extra := [name for name in theirs if name not in first]:
                 raise ValueError(
@@ -137,15 +137,15 @@ class ManagedModules:
                 )
         return set(first)
 
-    def share_buffers(self, mesh: DataParallel, real: set[str]) -> None:
+    def share_buffers(self, mesh: DataParallel, with_values: set[str]) -> None:
         """Move buffers to the device. Persistent ones take the first rank's values."""
         for name, module, key in self._buffers:
             buffer = getattr(module, key)
-            if buffer.is_meta and name in real:
+            if buffer.is_meta and name in with_values:
                 setattr(module, key, buffer := torch.empty_like(buffer, device=mesh.device))
             elif not buffer.is_meta and buffer.device != mesh.device:
                 buffer.data = buffer.to(mesh.device)
-            if name in real:
+            if name in with_values:
                 mesh.share_buffer(buffer)
 
     def _persistent_buffers(self) -> list[tuple[str, torch.Tensor]]:

@@ -37,12 +37,9 @@ def check_materialized(index: ModelIndex) -> None:
         home = unit.settings.home(unit.mesh.device)
         for parameter in unit.parameters():
             tensor = parameter.sharded
-            _check(
-                "Parameter",
-                parameter.name,
-                tensor,
-                parameter.was_meta and bool(parameter.locations),
-            )
+            # One that a tie has replaced in all its modules needs no values.
+            needs_values = parameter.was_meta and bool(parameter.locations)
+            _check("Parameter", parameter.name, tensor, needs_values)
             if tensor.device.type != home.type:
                 raise RuntimeError(
                     f"Parameter {parameter.name!r} is on {tensor.device}, but its shards belong on "

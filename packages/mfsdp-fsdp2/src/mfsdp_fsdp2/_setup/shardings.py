@@ -44,10 +44,10 @@ def shardings_for(info: ParameterInfo, layout: GlobalLayout) -> tuple[Sharding, 
             whole, piece = (each.evenly_cut(mesh_dim, info.dim) for each in (whole, piece))
         # As read back from a DTensor, which lists cuts of different dimensions in its own order.
         return stock_sharding(device_mesh, whole.placements, whole.shape) or whole, piece
-    cuts = (Cut(mesh.cut_dims, info.dim, Bounds.in_layout(layout, info.name)),) * bool(mesh.depth)
-    return Sharding(device_mesh, whole.shape, whole.cuts + cuts), Sharding(
-        device_mesh, piece.shape, cuts
-    )
+    rows = Cut(mesh.cut_dims, info.dim, Bounds.in_layout(layout, info.name))
+    cuts = (rows,) if mesh.depth else ()
+    whole = Sharding(device_mesh, whole.shape, whole.cuts + cuts)
+    return whole, Sharding(device_mesh, piece.shape, cuts)
 
 
 def shard_mesh(mesh: DataParallel) -> DeviceMesh:

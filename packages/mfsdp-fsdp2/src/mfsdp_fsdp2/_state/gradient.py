@@ -69,7 +69,7 @@ class Gradient:
         self.is_awaited = False  # by a post-accumulate hook, on any rank
         self._unreduced: dict[int, torch.Tensor] = {}  # by parameter index
         self._addends = 0  # the most that any rank may have summed since the last reduction
-        self._has_news = False  # whether a gradient has come since they were counted
+        self._has_uncounted = False  # whether a gradient has come since they were counted
         self._scattered: DBuffer | None = None
         self._lease, self._shard_lease = Lease(context.pool), Lease(context.pool)
         self._reduction: InFlight | None = None
@@ -116,10 +116,10 @@ class Gradient:
     @property
     def addends(self) -> int:
         """At most how many gradients this rank has summed since the last reduction."""
-        return self._addends + self._has_news
+        return self._addends + self._has_uncounted
 
     def set_addends(self, count: int) -> None:
-        self._addends, self._has_news = count, False
+        self._addends, self._has_uncounted = count, False
 
     def set_awaited(self, is_awaited: bool) -> None:
         self.is_awaited = is_awaited
@@ -162,7 +162,7 @@ class Gradient:
             if gradient.requires_grad or gradient.is_sparse or parameter.model_parallel:
                 gradient = parameter.piece_gradient(gradient.detach(), self._reducer.dtype)
             self.used |= 1 << index
-            self._has_news = True
+            self._has_uncounted = True
             if (earlier := self._unreduced.get(index)) is not None:
                 dtype = torch.promote_types(earlier.dtype, self._reducer.dtype)
                 gradient = earlier.to(dtype).add_(gradient)

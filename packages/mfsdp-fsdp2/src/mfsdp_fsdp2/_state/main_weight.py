@@ -115,7 +115,7 @@ class MainWeight:
     def stamp(self) -> Stamp:
         watched, packed = self._watched()
         counters = (*compat.versions(watched), *map(compat.local_accesses, watched))
-        if self._has_stock:  # whose operations move their own counters, and not the local ones
+        if self._has_stock:  # a stock DTensor's operations move its counter, not its local one's
             counters += (*compat.versions(map(_SHARDED, self._parameters)), compat.list_edits())
         if self._is_subclass:
             inner = self._memory()

@@ -21,7 +21,7 @@ from .strategy import SCATTERED, UNREDUCED
 class NarrowBuffers(NamedTuple):
     sent: DBuffer
     received: DBuffer  # in each lane, a row from each rank
-    summed: DBuffer  # overlaps `sent`, which has gone by then
+    summed: DBuffer  # reuses the memory of `sent`, once the all-to-all has read it
 
 
 class NarrowScatter:

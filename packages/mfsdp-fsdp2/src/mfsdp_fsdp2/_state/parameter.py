@@ -109,7 +109,7 @@ class ManagedParameter:
         self._mark()
 
     def follow_memory_format(self, tensor: torch.Tensor) -> None:
-        if self.extension is None:  # whose hooks decide
+        if self.extension is None:  # a subclass's hooks choose its format
             self.memory_format = memory_format_of(tensor) or self.memory_format
 
     def mark_initialized(self) -> None:

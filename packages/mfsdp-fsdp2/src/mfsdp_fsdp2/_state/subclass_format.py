@@ -98,7 +98,7 @@ class SubclassFormat:
         lines = [
             (
                 f"what the hook of {each.name!r} sends",
-                str([p[:3] for p in _extension(each).payloads]),
+                str([(p.dtype, p.nbytes, p.gathered_shape) for p in _extension(each).payloads]),
             )
             for each in self._parameters
         ]

@@ -172,7 +172,7 @@ class Unit:
             group.prepare(context, functools.partial(on_gradient, reference))
             owner = (reference, weakref.ref(group))
             for parameter in group.parameters:
-                if not parameter.is_stock:  # which would pickle its attributes
+                if not parameter.is_stock:  # a stock DTensor pickles its attributes
                     vars(parameter.sharded)[_OWNER] = owner
                 marks = {_OWNER: owner, DIVIDE_FACTOR: functools.partial(_factor_of, reference)}
                 vars(parameter.local.untyped_storage()).update(marks)

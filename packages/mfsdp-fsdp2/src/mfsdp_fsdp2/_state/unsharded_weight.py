@@ -220,8 +220,8 @@ class UnshardedWeight:
     def _plan_own_pool(self, pool: SlotPool | None) -> SlotPool | None:
         """With `keep_unsharded_storage`, a pool of one slot, whose address then never changes."""
         # In a shared pool, a unit that the budget keeps could take a larger slot than it paid for.
-        is_bought = self._settings.kept_by_budget and not self._context.pool.is_transient
-        keeps = self._settings.keep_storage or is_bought
+        is_budgeted = self._settings.kept_by_budget and not self._context.pool.is_transient
+        keeps = self._settings.keep_storage or is_budgeted
         if pool is not None and not (keeps and pool.has_room(self.nbytes)):
             pool.drain()
             pool = None

@@ -1,4 +1,4 @@
-"""Gradients whose values are withheld until something reads them."""
+"""Gradients whose reduction is deferred until something reads them."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _DeferredStock(compat.DTensorBase):
 
 
 def defer(tensor: DTensor, produce: Callable[[], None]) -> None:
-    """Withhold the values until first use; `produce` must then call `resume`, or raise."""
+    """Have the next use of the values call `produce`, which must call `resume`, or raise."""
     vars(tensor)["_produce"] = produce
     if not isinstance(tensor, ShardedDTensor):
         tensor.__class__ = _DeferredStock

@@ -48,8 +48,8 @@ def draw(op: compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     # Under CPU offload, each rank's CPU would take minutes to draw all of a large model.
     is_tied_to_device = any(map(kwargs.get, ("generator", "device", "pin_memory")))
     device = sharding.mesh.device_type if source.is_cpu and not is_tied_to_device else source.device
-    blank = torch.empty(source.shape, dtype=source.dtype, device=device)
-    local = sharding.local_copy(op(blank, *args[1:], **kwargs))
+    whole = torch.empty(source.shape, dtype=source.dtype, device=device)
+    local = sharding.local_copy(op(whole, *args[1:], **kwargs))
     sharding.unify_replicas(local)  # ranks may have been seeded differently
     if name.endswith("_"):
         return source.copy_(ShardedDTensor(local, sharding))

@@ -179,19 +179,19 @@ class ShardedDTensor(compat.DTensorBase):
     data: Any = property(compat.raw_data.__get__, _set_data)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        # It looks contiguous even if it is to be gathered channels-last, so torch would do nothing.
+        # A channels-last weight's shard is contiguous, so torch would ignore this request.
         if kwargs.get("memory_format") is torch.contiguous_format and self.ndim > 3:
             return super().to(*args, **kwargs).clone(memory_format=torch.contiguous_format)
         return super().to(*args, **kwargs)
 
     def __add__(self, other: Any) -> torch.Tensor:
-        return torch.Tensor.__add__(self._joining(other), other)
+        return torch.Tensor.__add__(self._as_addend_of(other), other)
 
     def __radd__(self, other: Any) -> torch.Tensor:
-        return torch.Tensor.__radd__(self._joining(other), other)
+        return torch.Tensor.__radd__(self._as_addend_of(other), other)
 
-    def _joining(self, other: Any) -> torch.Tensor:
-        """A penalty that joins a rank's own loss may be weighted differently on each rank."""
+    def _as_addend_of(self, other: Any) -> torch.Tensor:
+        """Ranks may weight a penalty differently in their own losses, so its gradient is a mean."""
         if type(other) is torch.Tensor and self.requires_grad and self.ndim == other.ndim == 0:
             return self.full_tensor(grad_placements=[Partial("avg")] * self.device_mesh.ndim)
         return self
@@ -202,21 +202,21 @@ class ShardedDTensor(compat.DTensorBase):
     # These bypass dispatch. torch's own would read the wrapper's memory, and it has none.
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._held_whole("share memory with an array").numpy(force=force)
+        return self._local_if_whole("share memory with an array").numpy(force=force)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._held_whole("share memory with an array").__dlpack__(**options)
+        return self._local_if_whole("share memory with an array").__dlpack__(**options)
 
     def apply_(self, callable: Callable[[Any], Any]) -> ShardedDTensor:
-        self._held_whole("run apply_()").apply_(callable)
+        self._local_if_whole("run apply_()").apply_(callable)
         return self
 
     def share_memory_(self) -> ShardedDTensor:
         if self.is_cpu:  # elsewhere torch's does nothing too
-            self._held_whole("move to shared memory").share_memory_()
+            self._local_if_whole("move to shared memory").share_memory_()
         return self
 
-    def _held_whole(self, action: str) -> torch.Tensor:
+    def _local_if_whole(self, action: str) -> torch.Tensor:
         if self._sharding.cuts or self._lazy_view is not None:
             raise RuntimeError(
                 f"A sharded tensor cannot {action}. Call full_tensor() or to_local() first, "

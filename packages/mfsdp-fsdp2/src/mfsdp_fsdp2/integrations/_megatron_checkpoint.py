@@ -88,18 +88,18 @@ def _placeholders(model: nn.Module) -> Iterator[dict[int, DTensor]]:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    sites = [
+    locations = [
         (table, key, parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
         for table in map(compat.parameter_table, model.modules())
         for key, parameter in table.items()
         if isinstance(parameter, DTensor) and is_sharded(parameter)
     ]
     try:
-        for table, key, _, placeholder in sites:
+        for table, key, _, placeholder in locations:
             table[key] = placeholder
-        yield {id(placeholder): parameter for _, _, parameter, placeholder in sites}
+        yield {id(placeholder): parameter for _, _, parameter, placeholder in locations}
     finally:
-        for table, key, parameter, _ in sites:
+        for table, key, parameter, _ in locations:
             table[key] = parameter
 
 

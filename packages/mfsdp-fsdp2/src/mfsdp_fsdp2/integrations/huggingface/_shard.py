@@ -232,10 +232,10 @@ def _forget_initialization(model: nn.Module) -> None:
 
 
 def _share_computed_buffers(model: nn.Module, mesh: DeviceMesh) -> None:
-    sites = _computed_buffers(model)
-    own = [getattr(module, key).is_meta for module, key in sites]
+    buffers = _computed_buffers(model)
+    own = [getattr(module, key).is_meta for module, key in buffers]
     on_meta = first_ranks_value(own, "sharing computed buffers")
-    for (module, key), is_unset in zip(sites, on_meta, strict=True):
+    for (module, key), is_unset in zip(buffers, on_meta, strict=True):
         if not is_unset:
             setattr(module, key, _from_first_rank(getattr(module, key), mesh))
 

@@ -221,8 +221,8 @@ def _newest_whole(run: Path) -> str:
             Staging(run).settle()
             newest, flaws = checkpoints.newest_whole(run)
             name = newest.name
-            news = [f"Resuming from {newest}, the newest whole checkpoint.", *flaws]
-            print("mfsdp:", *news, file=sys.stderr, flush=True)
+            lines = [f"Resuming from {newest}, the newest whole checkpoint.", *flaws]
+            print("mfsdp:", *lines, file=sys.stderr, flush=True)
     return str(run / first_ranks_value(name, "choosing a checkpoint"))
 
 
