@@ -17,7 +17,7 @@ from mfsdp_comm_mori import _interface, _kernels, _machine, _nics, _session, _si
 from mfsdp_comm_mori._direct_outputs import note_allocation
 from mfsdp_comm_mori._gatherer import Gatherer
 from mfsdp_comm_mori._settings import LARGEST_GATHER, WORKSPACE, read_settings, waits_on_host
-from mfsdp_comm_mori._topology import Seat, check_fit, check_seats, topology_of
+from mfsdp_comm_mori._topology import RankInfo, check_fit, check_ranks, topology_of
 
 _FAILED_EARLIER = "MORI failed earlier in this process, and cannot start again. Restart the job."
 
@@ -94,12 +94,12 @@ class MoriBackend(TorchBackend):
         super()._open()
         state = "new" if _session.current is None else "running"
         tag = f"opening {state} MORI with {self._settings}"
-        answers = self.exchange(json.dumps(_seat(self.device)).encode(), tag=tag)
-        seats = [Seat(*json.loads(answer)) for answer in answers]
-        self._topology = topology_of([s.node for s in seats], [s.host_name for s in seats])
+        answers = self.exchange(json.dumps(_rank_info(self.device)).encode(), tag=tag)
+        infos = [RankInfo(*json.loads(answer)) for answer in answers]
+        self._topology = topology_of([i.node for i in infos], [i.host_name for i in infos])
         check_fit(self._settings, self._topology, dist.get_world_size())
         if self.world_size > 1 and _session.current is None:
-            check_seats(dict(zip(self.global_ranks, seats, strict=True)), self._topology)
+            check_ranks(dict(zip(self.global_ranks, infos, strict=True)), self._topology)
             if self._topology.nodes > 1:
                 self._check_between_nodes()
             _kernels.compile_kernels()
@@ -202,8 +202,8 @@ class _MoriHandle(Handle):
         self._buffers = ()
 
 
-def _seat(device: torch.device) -> Seat:
-    return Seat(
+def _rank_info(device: torch.device) -> RankInfo:
+    return RankInfo(
         node=_machine.node_id(),
         host_name=_machine.host_name(),
         gpu=compat.gpu_number(device),

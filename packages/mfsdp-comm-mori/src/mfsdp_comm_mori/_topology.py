@@ -21,7 +21,7 @@ class Topology(NamedTuple):
         return self.nodes * self.ranks_per_node
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """Where one rank is, and what it has."""
 
     node: str
@@ -66,20 +66,20 @@ def check_fit(settings: Settings, topology: Topology, job_size: int) -> None:
         )
 
 
-def check_seats(seats: Mapping[int, Seat], topology: Topology) -> None:
-    """`seats` is by global rank, in the group's order."""
-    hosts = {seat.mori_version: seat.host_name for seat in seats.values()}
+def check_ranks(infos: Mapping[int, RankInfo], topology: Topology) -> None:
+    """`infos` is by global rank, in the group's order."""
+    hosts = {info.mori_version: info.host_name for info in infos.values()}
     if len(hosts) > 1:
         found = " and ".join(f"{version} on {host}" for version, host in hosts.items())
         raise CommunicationError(f"amd-mori is {found}. Install the same one on every node.")
     # MORI takes a rank's place on its node for its GPU's number, and makes that GPU current.
     count = topology.ranks_per_node
-    for place, (rank, seat) in enumerate(seats.items()):
-        if seat.gpu != place % count or seat.visible_gpus < count:
+    for place, (rank, info) in enumerate(infos.items()):
+        if info.gpu != place % count or info.visible_gpus < count:
             raise CommunicationError(
                 f"MORI needs the group's ranks on each node to use GPUs 0 to {count - 1} in order, "
-                f"and to see them all. So rank {rank} on {seat.host_name} must use GPU "
-                f"{place % count}, but it uses GPU {seat.gpu} of {seat.visible_gpus}. Give each "
+                f"and to see them all. So rank {rank} on {info.host_name} must use GPU "
+                f"{place % count}, but it uses GPU {info.gpu} of {info.visible_gpus}. Give each "
                 "process a HIP_VISIBLE_DEVICES that lists its own group's GPUs, and select the "
                 "device by its place in that list; or use another backend."
             )

@@ -1,7 +1,8 @@
 """Communication backends and distributed buffers for mfsdp."""
 
+from mfsdp_comm._axis import Axis
 from mfsdp_comm._backend import INTERFACE_VERSION, Backend, Handle
-from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition
+from mfsdp_comm._dbuffer import DBuffer, State, Transition
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._operation import Operation
 from mfsdp_comm._quantization import MXFP8, BlockFormat, BlockFP8

@@ -18,6 +18,7 @@ from mfsdp_comm._operation import (
     check_shard,
     check_tensor,
     describe,
+    dtype_name,
     make_header,
 )
 
@@ -151,7 +152,7 @@ class Backend(ABC):
             raise ValueError(f"`numel` must be a non-negative integer, not {numel!r}.")
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"`dtype` must be a torch.dtype, not {dtype!r}.")
-        header = make_header(f"allocate of {numel} x {str(dtype).removeprefix('torch.')}", "")
+        header = make_header(f"allocate of {numel} x {dtype_name(dtype)}", "")
         # The memory outlives this call, and inference tensors cannot be written later.
         with torch.inference_mode(False):
             try:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from mfsdp_layout import GlobalLayout
 
 from mfsdp_comm._alignment import round_up
+from mfsdp_comm._axis import Axis, Lane, Waitable, start_lanes
 from mfsdp_comm._backend import Backend
 
 # Elements. Every lane of a 16-bit or wider dtype then starts on 256 bytes.
@@ -29,39 +29,13 @@ class State(enum.Enum):
     __hash__ = object.__hash__  # Enum's own is a Python call, and every move looks states up
 
 
-class _Waitable(Protocol):
-    def wait(self) -> object: ...
-
-    def wait_readable(self) -> object: ...
-
-
-class Axis(Protocol):
-    """The part of a backend that a DBuffer uses."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def world_size(self) -> int: ...
-
-    def all_gather(
-        self, output: torch.Tensor, shard: torch.Tensor, *, counts: Sequence[int] | None, tag: str
-    ) -> _Waitable: ...
-
-    def reduce_scatter(
-        self, shard: torch.Tensor, full: torch.Tensor, *, counts: Sequence[int] | None, tag: str
-    ) -> _Waitable: ...
-
-    def all_reduce(self, tensor: torch.Tensor, *, tag: str) -> _Waitable: ...
-
-
 _Buffer = TypeVar("_Buffer", covariant=True)
 
 
 class Transition(Generic[_Buffer]):
     """A change of state in flight. `result` holds its outcome after either wait."""
 
-    def __init__(self, result: _Buffer, handles: Sequence[_Waitable]) -> None:
+    def __init__(self, result: _Buffer, handles: Sequence[Waitable]) -> None:
         self.result = result
         self._handles = handles
 
@@ -78,8 +52,6 @@ class Transition(Generic[_Buffer]):
         return self.result
 
 
-# The whole lane, this rank's slice of it, and every rank's count if they differ.
-_Lane = tuple[torch.Tensor, torch.Tensor, tuple[int, ...] | None]
 _Move = Callable[["DBuffer", str], "Transition[DBuffer]"]
 
 
@@ -282,7 +254,7 @@ class DBuffer:
         }
 
     @cached_property
-    def _collectives(self) -> list[_Lane]:
+    def _collectives(self) -> list[Lane]:
         step = len(self.shard._ranks)
         collectives = []
         for lane, full, shard in zip(self.layout.lanes, self.lanes, self.shard.lanes, strict=True):
@@ -302,29 +274,6 @@ class DBuffer:
                 f"{operation} needs a DBuffer whose first unsharded axis is {state.value}, "
                 f"but its states are {[state.value for state in self.states]}."
             )
-
-
-def start_lanes(kind: str, axis: Axis, lanes: Sequence[_Lane], tag: str) -> list[_Waitable]:
-    """Start a collective on each lane: on the even ones as one launch, if the backend can."""
-    handles: list[_Waitable] = []
-    if len(lanes) > 1 and isinstance(axis, Backend) and kind in axis._coalesced_kinds:
-        joins = [
-            not counts and 0 < full.nbytes <= axis._largest_coalesced for full, _, counts in lanes
-        ]
-        if sum(joins) > 1:
-            wholes, shards, _ = zip(*itertools.compress(lanes, joins), strict=True)
-            handles.append(
-                axis._coalesce(kind, wholes, () if kind == "all_reduce" else shards, tag)
-            )
-            lanes = [lane for lane, joined in zip(lanes, joins, strict=True) if not joined]
-    for full, shard, counts in lanes:
-        if kind == "all_gather":
-            handles.append(axis.all_gather(full, shard, counts=counts, tag=tag))
-        elif kind == "reduce_scatter":
-            handles.append(axis.reduce_scatter(shard, full, counts=counts, tag=tag))
-        else:
-            handles.append(axis.all_reduce(full, tag=tag))
-    return handles
 
 
 def _depth(axes: Sequence[Axis], states: Sequence[State]) -> int:

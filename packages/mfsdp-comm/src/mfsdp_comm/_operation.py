@@ -26,6 +26,10 @@ class Operation(NamedTuple):
     even: bool
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def make_header(action: str, tag: str) -> bytes:
     header = (f"{tag} [{action}]" if tag else action).encode(errors="backslashreplace")
     if len(header) <= MAX_HEADER_BYTES:
@@ -47,7 +51,7 @@ def describe(
     """Check and describe an operation on a whole buffer of `numel` elements."""
     if kind not in ("all_gather", "all_to_all") and dtype not in _SUMMABLE:
         raise TypeError(f"{kind} cannot sum {dtype}. Use one of {', '.join(map(str, _SUMMABLE))}.")
-    action = f"{kind} of {numel} x {str(dtype).removeprefix('torch.')}"
+    action = f"{kind} of {numel} x {dtype_name(dtype)}"
     if kind == "all_reduce":
         counts = _balanced_counts(numel, world_size)
     counts, offsets, even = _split(numel, counts, world_size)

@@ -19,7 +19,7 @@ def start_packed(
     tag: str,
 ) -> Handle:
     """Like `Backend._coalesce`, through one buffer that holds each rank's parts side by side."""
-    if kind == "all_gather":  # whose lanes may differ in dtype
+    if kind == "all_gather":  # Quantized values and their scales differ in dtype.
         wholes = list(map(as_bytes, wholes))
     rows = [each.view(1 if kind == "all_reduce" else backend.world_size, -1) for each in wholes]
     with in_inference_mode(False):

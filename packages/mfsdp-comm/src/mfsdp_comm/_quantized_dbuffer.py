@@ -9,7 +9,8 @@ import torch
 from mfsdp_layout import GlobalLayout
 
 from mfsdp_comm._alignment import round_up
-from mfsdp_comm._dbuffer import Axis, DBuffer, State, Transition, start_lanes
+from mfsdp_comm._axis import Axis, start_lanes
+from mfsdp_comm._dbuffer import DBuffer, State, Transition
 from mfsdp_comm._quantization import VALUE_DTYPE, BlockFormat
 from mfsdp_comm._scale_layout import scale_layout
 

@@ -25,6 +25,12 @@ def choices() -> list[str]:
     return ["auto", *sorted(installed())]
 
 
+def package_of(name: str) -> str | None:
+    """The name and version of the installed package that provides a backend."""
+    entry = installed().get(name)
+    return f"{entry.dist.name} {entry.dist.version}" if entry and entry.dist else None
+
+
 def install_command(name: str) -> str:
     """By path: our packages are not on PyPI, where a stranger could take their names."""
     return f"pip install ./packages/{VENDOR_PACKAGES[name]}"

@@ -133,7 +133,7 @@ class ShmBackend(Backend):
         route = Route(self._control, op, whole, whole, segment.stride if segment else None)
         note = pack_note(op.header, *_locate(whole, segment))
         # Never cached: the plan keeps alive whatever `add_up` holds.
-        plan = Plan(op.header, note, note, partial(route.show_addends, add_up), bool(segment))
+        plan = Plan(op.header, note, note, partial(route.reduce_with, add_up), bool(segment))
         return self._queue.submit(plan, (full.untyped_storage(), segment))
 
     def _all_reduce(self, tensor: torch.Tensor, op: Operation) -> Handle:

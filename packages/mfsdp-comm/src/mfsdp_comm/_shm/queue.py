@@ -91,8 +91,8 @@ class Queue:
         self._faults.thread = get_ident()
         return task
 
-    def run_until(self, task: Task, returned: bool) -> None:
-        """Work until `task` is done here and, if `returned`, peers have let go of its buffer."""
+    def run_until(self, task: Task, until_reusable: bool) -> None:
+        """Work until `task` is done here. With `until_reusable`, peers must be done with it too."""
         if self._backend._failure is not None:
             self._backend._check_usable()
         index, reached_soon = task.index, self._control.reached_soon
@@ -101,7 +101,7 @@ class Queue:
                 condition = self._advance()
                 if condition is not None and not reached_soon(*condition):
                     self._block(self._pending[0][0], condition)
-            if returned and task.lent:
+            if until_reusable and task.lent:
                 if not reached_soon(DONE, index + 1):
                     self._block(task, (DONE, index + 1))
                 task.lent = False

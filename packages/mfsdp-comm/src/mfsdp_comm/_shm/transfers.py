@@ -84,11 +84,11 @@ class Route:
         self._sum()
         return None
 
-    def show_addends(self, add_up: AddUp, index: int, same_place: bool) -> Steps | None:
+    def reduce_with(self, add_up: AddUp, index: int, same_place: bool) -> Steps | None:
         """Like `reduce` to peers, but `add_up` does the arithmetic here."""
         op, numel = self._op, self._op.counts[self._control.rank]
         if not (same_place and self._direct):
-            return _show_staged(self._control, add_up, self._whole, op)
+            return _reduce_staged_with(self._control, add_up, self._whole, op)
         # A view cannot be empty.
         add_up([view(address, numel or 1, op.dtype)[:numel] for address in self._addends])
         return None
@@ -151,7 +151,7 @@ def _reduce_staged(control: ControlBlock, shard: int, whole: int, op: Operation)
     return _scatter_staged(control, whole, op, add)
 
 
-def _show_staged(control: ControlBlock, add_up: AddUp, whole: int, op: Operation) -> Steps:
+def _reduce_staged_with(control: ControlBlock, add_up: AddUp, whole: int, op: Operation) -> Steps:
     numel = op.counts[control.rank]
     addends = [torch.empty(numel, dtype=op.dtype, device="cpu") for _ in control.peers]
 

@@ -45,14 +45,14 @@ def examine(name: str, devices: list[torch.device]) -> Status:
     """The devices are tried in order, and the first one's refusal is the one quoted."""
     if name == "auto":
         return Status(name, None, "usable", "Chooses shm or torch.")
-    entry = _registry.installed().get(name)
-    package = f"{entry.dist.name} {entry.dist.version}" if entry and entry.dist else None
+    package = _registry.package_of(name)
     try:
         backend = _registry.find(name)
         reasons = {device.type: backend.unavailable_reason(device) for device in devices}
     except Exception as error:
         detail = str(error) if isinstance(error, SelectionError) else repr(error)
-        return Status(name, package, "broken" if entry else "missing", detail)
+        state = "broken" if name in _registry.installed() else "missing"
+        return Status(name, package, state, detail)
     if usable := [device for device, reason in reasons.items() if reason is None]:
         own = ", ".join(sorted(backend.accelerated)) or "nothing"
         return Status(name, package, "usable", f"On {' and '.join(usable)}; accelerates {own}.")

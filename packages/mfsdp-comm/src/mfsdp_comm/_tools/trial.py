@@ -6,6 +6,7 @@ import torch
 
 from mfsdp_comm._alignment import ceil_div
 from mfsdp_comm._backend import Backend, Handle
+from mfsdp_comm._operation import dtype_name
 
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _PERIOD = 251  # Prime, so that misplaced data shows, and small, so that float32 sums are exact.
@@ -46,7 +47,7 @@ class Trial:
         if torch.equal(_bits(result), _bits(expected)):
             return None
         wrong = (_bits(result) != _bits(expected)).view(result.numel(), -1).any(1).nonzero()
-        dtype = str(result.dtype).removeprefix("torch.")
+        dtype = dtype_name(result.dtype)
         return (
             f"{self.kind} of {self.whole.numel()} x {dtype} gave wrong bits in {len(wrong)} of "
             f"{result.numel()} elements, first at {int(wrong[0])}."

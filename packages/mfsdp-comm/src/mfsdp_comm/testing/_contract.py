@@ -1,9 +1,8 @@
 """What every backend must do. Expected values are computed locally, never communicated."""
 
-import contextlib
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,9 +11,9 @@ from mfsdp_comm._alignment import ALIGNMENT
 from mfsdp_comm._backend import Backend
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._selection import open_backend
+from mfsdp_comm.testing._cases import Case, new_buffer, raises, require, require_equal, values_of
 
 _HEAP_BYTES = 64 << 20  # More than any one check allocates.
-_PERIOD = 1009  # Of test data. A prime, so that a misplaced piece does not land on its like.
 
 _checks: dict[str, Callable[[Backend], None]] = {}
 
@@ -40,89 +39,6 @@ def _check(function: Callable[[Backend], None]) -> Callable[[Backend], None]:
     return function
 
 
-def _require(holds: bool, promise: str) -> None:
-    if not holds:
-        raise AssertionError(f"Broken promise: {promise}")
-
-
-def _require_equal(actual: torch.Tensor, expected: torch.Tensor) -> None:
-    if not torch.equal(actual.cpu(), expected):  # The slower comparison explains the difference.
-        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
-
-
-@contextlib.contextmanager
-def _raises(kind: type[Exception], *phrases: str) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        for phrase in phrases:
-            _require(phrase in str(error), f"the error says {phrase!r}; it says {str(error)!r}")
-    else:
-        _require(False, f"{kind.__name__} is raised")
-
-
-def _values(rank: int, numel: int, dtype: torch.dtype, seed: int = 0) -> torch.Tensor:
-    """Small integers, so that sums are exact in every dtype and in any order."""
-    generator = torch.Generator().manual_seed(1000 * seed + rank)
-    values = torch.randint(0, 2 if dtype is torch.bool else 16, (_PERIOD,), generator=generator)
-    values = (values * (1 + 2j) if dtype.is_complex else values).to(dtype)
-    return values.repeat(numel // _PERIOD + 1)[:numel]
-
-
-def _buffer(backend: Backend, numel: int, dtype: torch.dtype, own: bool) -> torch.Tensor:
-    """A view at some offset into the backend's `own` memory, or an ordinary tensor."""
-    if not own:
-        return torch.empty(numel, dtype=dtype, device=backend.device)
-    return backend.allocate(ALIGNMENT + numel * dtype.itemsize, torch.uint8)[ALIGNMENT:].view(dtype)
-
-
-class _Case:
-    """One collective, with its inputs filled in and its right result."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        kind: str,
-        counts: Sequence[int],
-        dtype: torch.dtype = torch.float32,
-        *,
-        own: bool = True,
-        in_place: bool = True,
-    ) -> None:
-        self._backend, self._kind, self._counts = backend, kind, counts
-        start = sum(counts[: backend.rank])
-        self._mine = slice(start, start + counts[backend.rank])
-        self.whole = _buffer(backend, sum(counts), dtype, own)
-        self.shard = self.whole[self._mine] if in_place else self.whole[self._mine].clone()
-
-    def start(self, seed: int = 0, tag: str = "") -> "_Case":
-        backend, whole, shard = self._backend, self.whole, self.shard
-        counts = None if len(set(self._counts)) == 1 else self._counts
-        inputs = [_values(r, len(whole), whole.dtype, seed) for r in range(backend.world_size)]
-        if self._kind == "all_gather":
-            parts = [x.split(list(self._counts))[rank] for rank, x in enumerate(inputs)]
-            shard.copy_(parts[backend.rank])
-            self._result, self._expected = whole, torch.cat(parts)
-            self.handle = backend.all_gather(whole, shard, counts=counts, tag=tag)
-            return self
-        whole.copy_(inputs[backend.rank])
-        total = sum(inputs[1:], inputs[0])
-        if self._kind == "reduce_scatter":
-            self._result, self._expected = shard, total[self._mine]
-            self.handle = backend.reduce_scatter(shard, whole, counts=counts, tag=tag)
-        else:
-            self._result, self._expected = whole, total
-            self.handle = backend.all_reduce(whole, tag=tag)
-        return self
-
-    def verify(self) -> None:
-        _require_equal(self._result, self._expected)
-
-    def finish(self) -> None:
-        self.handle.wait()
-        self.verify()
-
-
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 
 
@@ -130,7 +46,7 @@ def _run_everywhere(backend: Backend, counts: Sequence[int]) -> None:
     for kind in _KINDS:
         for own in (True, False):
             for in_place in (True, False):
-                _Case(backend, kind, counts, own=own, in_place=in_place).start().finish()
+                Case(backend, kind, counts, own=own, in_place=in_place).start().finish()
 
 
 @_check
@@ -151,17 +67,17 @@ def _large_buffers(backend: Backend) -> None:
     counts = [550_003 + 7 * rank for rank in range(backend.world_size)]
     for kind in _KINDS:
         for own in (True, False):
-            _Case(backend, kind, counts, own=own).start().finish()
+            Case(backend, kind, counts, own=own).start().finish()
 
 
 @_check
 def _dtypes(backend: Backend) -> None:
     counts = [7] * backend.world_size
     for dtype in (torch.bool, torch.int16, torch.bfloat16, torch.complex64):
-        _Case(backend, "all_gather", counts, dtype).start().finish()
+        Case(backend, "all_gather", counts, dtype).start().finish()
     for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.complex64):
-        _Case(backend, "reduce_scatter", counts, dtype).start().finish()
-        _Case(backend, "all_reduce", counts, dtype).start().finish()
+        Case(backend, "reduce_scatter", counts, dtype).start().finish()
+        Case(backend, "all_reduce", counts, dtype).start().finish()
 
 
 @_check
@@ -169,10 +85,10 @@ def _shapes_and_parameters(backend: Backend) -> None:
     size, device = backend.world_size, backend.device
     scalar = torch.nn.Parameter(torch.tensor(backend.rank + 1.0, device=device))
     backend.all_reduce(scalar).wait()
-    _require_equal(scalar.detach(), torch.tensor(size * (size + 1) / 2))
+    require_equal(scalar.detach(), torch.tensor(size * (size + 1) / 2))
     stacked = torch.empty(size, 2, 3, device=device)
     backend.all_gather(stacked, torch.full((2, 3), float(backend.rank), device=device)).wait()
-    _require_equal(stacked, torch.arange(float(size)).view(-1, 1, 1).expand(size, 2, 3))
+    require_equal(stacked, torch.arange(float(size)).view(-1, 1, 1).expand(size, 2, 3))
 
 
 @_check
@@ -182,20 +98,20 @@ def _ranks_may_use_different_memory(backend: Backend) -> None:
     shifted = pool[numel * backend.rank :][:numel]
     for tensor in (shifted, pool[:numel] if backend.rank else shifted.clone()):
         backend.all_reduce(tensor.fill_(2)).wait()
-        _require_equal(tensor, torch.full((numel,), 2.0 * backend.world_size))
+        require_equal(tensor, torch.full((numel,), 2.0 * backend.world_size))
 
 
 @_check
 def _a_rank_may_form_its_own_sum(backend: Backend) -> None:
     ranks = range(backend.world_size)
     if not backend.maps_peers:
-        with _raises(TypeError, "maps_peers"):
-            backend.reduce_scatter_with(print, _buffer(backend, len(ranks), torch.float32, True))
+        with raises(TypeError, "maps_peers"):
+            backend.reduce_scatter_with(print, new_buffer(backend, len(ranks), torch.float32, True))
         return
     for counts in ([5 * rank for rank in ranks], [300_007] * len(ranks)):
         for own in (True, False):
             for summing in (ranks, ranks[:1], ranks[1:]):
-                case = _Case(backend, "reduce_scatter", counts, own=own)
+                case = Case(backend, "reduce_scatter", counts, own=own)
                 if backend.rank in summing:
                     _receive_addends(backend, case.whole, counts)
                 else:
@@ -204,50 +120,50 @@ def _a_rank_may_form_its_own_sum(backend: Backend) -> None:
 
 def _receive_addends(backend: Backend, whole: torch.Tensor, counts: list[int]) -> None:
     rank, size = backend.rank, backend.world_size
-    inputs = [_values((rank + step) % size, len(whole), whole.dtype) for step in range(size)]
+    inputs = [values_of((rank + step) % size, len(whole), whole.dtype) for step in range(size)]
     calls: list[list[torch.Tensor]] = []
     backend.reduce_scatter_with(
         lambda addends: calls.append([each.clone() for each in addends]),
         whole.copy_(inputs[0]),
         counts=counts,
     ).wait()
-    _require(list(map(len, calls)) == [size - 1], "`add_up` runs once, with an addend per peer")
+    require(list(map(len, calls)) == [size - 1], "`add_up` runs once, with an addend per peer")
     for addend, peer_input in zip(calls[0], inputs[1:], strict=True):
-        _require_equal(addend, peer_input.split(counts)[rank])
-    _require_equal(whole, inputs[0])
+        require_equal(addend, peer_input.split(counts)[rank])
+    require_equal(whole, inputs[0])
 
 
 @_check
 def _all_to_all(backend: Backend) -> None:
     rank, ranks = backend.rank, range(backend.world_size)
     if type(backend)._all_to_all is Backend._all_to_all:
-        _require(not backend.prefers_all_to_all, "a backend prefers only what it has")
-        with _raises(TypeError, "no all_to_all"):
+        require(not backend.prefers_all_to_all, "a backend prefers only what it has")
+        with raises(TypeError, "no all_to_all"):
             backend.all_to_all(*torch.zeros(2, len(ranks), device=backend.device))
         return
     for counts in ([48] * len(ranks), [5 * each for each in ranks], [0] * len(ranks)):
         for dtype, own in ((torch.bfloat16, True), (torch.bool, False)):
-            inputs = [_values(each, sum(counts), dtype) for each in ranks]
-            full = _buffer(backend, sum(counts), dtype, own).copy_(inputs[rank])
-            room = _buffer(backend, len(ranks) * max(counts), dtype, own)
+            inputs = [values_of(each, sum(counts), dtype) for each in ranks]
+            full = new_buffer(backend, sum(counts), dtype, own).copy_(inputs[rank])
+            room = new_buffer(backend, len(ranks) * max(counts), dtype, own)
             received = room[: len(ranks) * counts[rank]]
             backend.all_to_all(received, full, counts=counts).wait()
-            _require_equal(received, torch.cat([each.split(counts)[rank] for each in inputs]))
-            _require_equal(full, inputs[rank])
+            require_equal(received, torch.cat([each.split(counts)[rank] for each in inputs]))
+            require_equal(full, inputs[rank])
     full = torch.zeros(4 * len(ranks), device=backend.device)
-    with _raises(ValueError, "overlaps"):
+    with raises(ValueError, "overlaps"):
         backend.all_to_all(full, full)
-    with _raises(ValueError, "3 elements"):
+    with raises(ValueError, "3 elements"):
         backend.all_to_all(full[:3].clone(), full)
-    with _raises(TypeError, "float64"):
+    with raises(TypeError, "float64"):
         backend.all_to_all(full.double(), full)
 
 
 @_check
 def _ranks_agree_on_properties(backend: Backend) -> None:
     own = b"%d %d" % (backend.ranks_per_node, backend.prefers_all_to_all)
-    _require(set(backend.exchange(own)) == {own}, "the properties are equal on all ranks")
-    _require(backend.world_size % backend.ranks_per_node == 0, "nodes divide the group evenly")
+    require(set(backend.exchange(own)) == {own}, "the properties are equal on all ranks")
+    require(backend.world_size % backend.ranks_per_node == 0, "nodes divide the group evenly")
 
 
 @_check
@@ -255,31 +171,31 @@ def _a_dropped_handle_frees_its_buffers(backend: Backend) -> None:
     if backend.needs_own_memory:
         return
     for kind in _KINDS:
-        case = _Case(backend, kind, [4] * backend.world_size, own=False)
+        case = Case(backend, kind, [4] * backend.world_size, own=False)
         case.start().finish()
         storage = weakref.ref(case.whole.untyped_storage())
         del case
         deadline = time.monotonic() + 5  # A transport's thread may let go a moment after the wait.
         while storage() is not None and time.monotonic() < deadline:
             time.sleep(0.001)
-        _require(storage() is None, f"nothing holds the buffers of a finished {kind}")
+        require(storage() is None, f"nothing holds the buffers of a finished {kind}")
 
 
 @_check
 def _all_reduce_gives_identical_bits(backend: Backend) -> None:
     for dtype in (torch.float32, torch.bfloat16):
         for own in (True, False):
-            tensor = _buffer(backend, 101, dtype, own)
+            tensor = new_buffer(backend, 101, dtype, own)
             tensor.copy_(torch.randn(101, generator=torch.Generator().manual_seed(backend.rank)))
             backend.all_reduce(tensor).wait()
             bits = bytes(tensor.view(torch.uint8).tolist())
-            _require(set(backend.exchange(bits)) == {bits}, "all ranks get the same sums")
+            require(set(backend.exchange(bits)) == {bits}, "all ranks get the same sums")
 
 
 @_check
 def _waits_in_any_order(backend: Backend) -> None:
     counts = [16] * backend.world_size
-    cases = [_Case(backend, kind, counts, own=own) for kind in _KINDS for own in (True, False)]
+    cases = [Case(backend, kind, counts, own=own) for kind in _KINDS for own in (True, False)]
     for seed, case in enumerate(cases):
         case.start(seed)
     for case in cases[::-1] if backend.rank % 2 else cases:
@@ -291,7 +207,7 @@ def _waits_in_any_order(backend: Backend) -> None:
 @_check
 def _buffers_are_reusable_after_wait(backend: Backend) -> None:
     for kind in _KINDS:
-        case = _Case(backend, kind, [256] * backend.world_size)
+        case = Case(backend, kind, [256] * backend.world_size)
         for seed in range(10):
             case.start(seed).handle.wait_readable()
             case.verify()
@@ -302,10 +218,10 @@ def _buffers_are_reusable_after_wait(backend: Backend) -> None:
 
 @_check
 def _exchange(backend: Backend) -> None:
-    in_flight = _Case(backend, "all_gather", [4] * backend.world_size).start()
+    in_flight = Case(backend, "all_gather", [4] * backend.world_size).start()
     for step in (0, 1, 511, 512, 513, 1_200_000):
         payloads = [(b"%d\0" % rank * step)[: rank * step] for rank in range(backend.world_size)]
-        _require(backend.exchange(payloads[backend.rank]) == payloads, "payloads arrive by rank")
+        require(backend.exchange(payloads[backend.rank]) == payloads, "payloads arrive by rank")
     in_flight.finish()
 
 
@@ -316,15 +232,15 @@ def _life_cycle(backend: Backend) -> None:
     backend.register()
     backend.register()
     backend.step_finished()
-    _require(backend.registered, "register() sets `registered`")
+    require(backend.registered, "register() sets `registered`")
     backend.exchange(b"")
     backend.close()
     backend.close()
     for tensor, (numel, dtype) in zip(tensors, sizes, strict=True):
-        _require(tensor.device == backend.device, "memory is on the backend's device")
-        _require(tensor.data_ptr() % ALIGNMENT == 0, f"memory is {ALIGNMENT}-byte aligned")
-        _require_equal(tensor, torch.full((numel,), numel, dtype=dtype))
-    with _raises(CommunicationError, "closed"):
+        require(tensor.device == backend.device, "memory is on the backend's device")
+        require(tensor.data_ptr() % ALIGNMENT == 0, f"memory is {ALIGNMENT}-byte aligned")
+        require_equal(tensor, torch.full((numel,), numel, dtype=dtype))
+    with raises(CommunicationError, "closed"):
         backend.all_reduce(tensors[-1])
 
 
@@ -333,34 +249,34 @@ def _bad_arguments_raise_and_do_no_harm(backend: Backend) -> None:
     size = backend.world_size
     whole = torch.zeros(4 * size, device=backend.device)
     shard = whole[:4].clone()
-    with _raises(ValueError, "3 elements"):
+    with raises(ValueError, "3 elements"):
         backend.all_gather(whole, shard[:3])
-    with _raises(TypeError, "float64"):
+    with raises(TypeError, "float64"):
         backend.reduce_scatter(shard.double(), whole)
-    with _raises(ValueError, "counts"):
+    with raises(ValueError, "counts"):
         backend.all_gather(whole, shard, counts=[4] * size + [0])
-    with _raises(ValueError, "contiguous"):
+    with raises(ValueError, "contiguous"):
         backend.all_reduce(whole[::2])
-    with _raises(TypeError, "bool"):
+    with raises(TypeError, "bool"):
         backend.all_reduce(whole.bool())
-    with _raises(TypeError, "add_up"):
+    with raises(TypeError, "add_up"):
         backend.reduce_scatter_with(shard, whole)  # type: ignore[arg-type]
-    with _raises(ValueError, "-1"):
+    with raises(ValueError, "-1"):
         backend.allocate(-1, torch.uint8)
-    _Case(backend, "all_reduce", [4] * size).start().finish()
+    Case(backend, "all_reduce", [4] * size).start().finish()
 
 
 @_check
 def _mismatch_is_named_on_every_rank(backend: Backend) -> None:
     if backend.world_size == 1:
         return
-    case = _Case(backend, "all_gather", [4] * backend.world_size)
+    case = Case(backend, "all_gather", [4] * backend.world_size)
     last = backend.global_ranks[-1]
-    with _raises(CommunicationError, "'first'", "'second'", f"rank {last}"):
+    with raises(CommunicationError, "'first'", "'second'", f"rank {last}"):
         case.start(tag="'second'" if backend.rank == backend.world_size - 1 else "'first'")
         case.handle.wait()
         backend.exchange(b"")
-    with _raises(CommunicationError, "'second'"):
+    with raises(CommunicationError, "'second'"):
         backend.exchange(b"")
 
 
@@ -368,9 +284,9 @@ def _mismatch_is_named_on_every_rank(backend: Backend) -> None:
 def _abort_reaches_every_rank(backend: Backend) -> None:
     if backend.rank == 0:
         backend.abort("the loss is NaN")
-    with _raises(CommunicationError, "the loss is NaN"):
+    with raises(CommunicationError, "the loss is NaN"):
         backend.exchange(b"")
-    _require(not backend.usable, "an error leaves the backend broken")
+    require(not backend.usable, "an error leaves the backend broken")
 
 
 #: The names that `check_contract` accepts, for parametrizing tests.

@@ -1,1 +1,1 @@
-"""`mfsdp-comm bench`. The other packages' benchmarks share `cluster`, `meters` and `llama_8b`."""
+"""`mfsdp-comm bench`. The other packages' benchmarks share parts of it, through `bench_support`."""

@@ -76,10 +76,8 @@ class Cluster:
         else:
             module = torch.get_device_module(self._device)
             # Unlike asking for the free memory, this opens no context on the device.
-            needed, present = (
-                bytes_per_rank,
-                module.get_device_properties(self._device).total_memory,
-            )
+            present = module.get_device_properties(self._device).total_memory
+            needed = bytes_per_rank
             where = f"on each device, and {self.device_name} has"
         problem = (
             f"{workload} on {self.size} rank{'s' * (self.size > 1)} needs about "

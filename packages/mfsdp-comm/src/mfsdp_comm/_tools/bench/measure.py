@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mfsdp_comm._backend import Backend
+from mfsdp_comm._operation import dtype_name
 from mfsdp_comm._tools.bench.contenders import LOCAL, Call, Contender
 from mfsdp_comm._tools.bench.meters import DeviceMemory, weigh
 from mfsdp_comm._tools.bench.timing import Gemm, Timer
@@ -95,7 +96,7 @@ def _row(trial: Trial, name: str, seconds: float, local_seconds: float) -> Row:
     algorithm = trial.whole.nbytes / seconds / 1e9
     passes = 2 if trial.kind == "all_reduce" else 1
     bus = algorithm * passes * (trial.world_size - 1) / trial.world_size
-    dtype = str(trial.whole.dtype).removeprefix("torch.")
+    dtype = dtype_name(trial.whole.dtype)
     over_local = seconds / local_seconds
     return Row(
         trial.kind, trial.whole.nbytes, dtype, name, seconds * 1e6, algorithm, bus, over_local

@@ -51,9 +51,8 @@ def _mpi() -> Any:
 def _prepare(trial: Trial) -> Call:
     mpi = _mpi()
 
-    element = (
-        mpi.FLOAT if trial.whole.dtype == torch.float32 else mpi.BYTE
-    )  # bf16 is only gathered.
+    # MPI has no bf16. That is only gathered, so it can travel as bytes.
+    element = mpi.FLOAT if trial.whole.dtype == torch.float32 else mpi.BYTE
 
     def message(tensor: torch.Tensor) -> list[Any]:
         return [mpi.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), element]

@@ -48,11 +48,10 @@ class Gemm:
     """Matrix products on a thread and, on a GPU, a stream of their own."""
 
     def __init__(self, device: torch.device) -> None:
-        self.side, dtype = (384, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
+        side, dtype = (384, torch.float32) if device.type == "cpu" else (8192, torch.bfloat16)
         self._device = device
-        self._left, self._right, self._product = torch.randn(
-            3, self.side, self.side, dtype=dtype, device=device
-        )
+        matrices = torch.randn(3, side, side, dtype=dtype, device=device)
+        self._left, self._right, self._product = matrices
         self._module = torch.get_device_module(device)
         self._stream = None if device.type == "cpu" else self._module.Stream(device)
         self._threads = torch.get_num_threads()

@@ -94,8 +94,8 @@ def _backend(name: str, device: torch.device) -> tuple[Facts, list[Problem]]:
     facts: Facts = {}
     if name == "auto":
         return facts, []
-    if (entry := _registry.installed().get(name)) and entry.dist:
-        facts["backend package"] = f"{entry.dist.name} {entry.dist.version}"
+    if package := _registry.package_of(name):
+        facts["backend package"] = package
     try:
         backend = _registry.find(name)
         facts |= {f"{name}: {key}": str(value) for key, value in backend.diagnose(device).items()}
