@@ -25,6 +25,7 @@ MISTAKES = {
     "not DTensor": lambda b: b.all_reduce(ones(4, device_mesh=init_device_mesh("cpu", (2,)))),
     "is on meta": lambda backend: backend.all_reduce(torch.ones(4, device="meta")),
     "conjugated": lambda backend: backend.all_reduce(torch.ones(4, dtype=torch.cfloat).conj()),
+    "negated": lambda backend: backend.all_reduce(torch.tensor([1 + 2j]).conj().imag),
     "split evenly": lambda backend: backend.all_gather(torch.ones(3), torch.ones(1)),
     "non-negative": lambda b: b.all_gather(torch.ones(3), torch.ones(4), counts=[4, -1]),
     "must be bytes": lambda backend: backend.exchange("text"),

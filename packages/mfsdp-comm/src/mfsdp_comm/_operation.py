@@ -97,8 +97,10 @@ def check_tensor(tensor: torch.Tensor, role: str, device: torch.device) -> None:
             f"`{role}` is on {tensor.device}, but this backend serves {device}. "
             "Move the tensor, or open the backend with that `device`."
         )
-    if not tensor.is_contiguous() or tensor.is_conj():
-        raise ValueError(f"`{role}` must be dense, contiguous and not lazily conjugated. Copy it.")
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        raise ValueError(
+            f"`{role}` must be dense, contiguous and not lazily conjugated or negated. Copy it."
+        )
     if not tensor.untyped_storage().nbytes() and tensor.numel():
         raise ValueError(f"The storage of `{role}` has been released. Allocate it again.")
 
