@@ -553,6 +553,19 @@ def test_a_forward_before_the_values_exist_names_what_lacks_them():
     assert_same(model(batch()), seeded(build)(batch()))
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64])
+@on_ranks()
+def test_a_transposed_buffer_without_values_is_named_too(dtype):
+    values, model = torch.arange(6).view(2, 3).to(dtype).t(), Net(1)
+    model.register_buffer("table", values, persistent=False)
+    shard_blocks(model.to("meta")).to_empty(device="cpu")
+    model.load_state_dict(Net(1).state_dict())
+    with pytest.raises(RuntimeError, match="Buffer 'table' has not been given"):
+        model(batch())
+    model.table.copy_(values)
+    model(batch())
+
+
 @on_ranks()
 def test_to_empty_keeps_buffers_that_already_have_values():
     model = Net(1).to("meta")

@@ -91,4 +91,5 @@ def _values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:
-    return values.reshape(-1).view(torch.uint8)
+    """A view, whatever the strides. Reshaping a transposed tensor would copy it."""
+    return values.unsqueeze(-1).view(torch.uint8)
