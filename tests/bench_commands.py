@@ -8,7 +8,8 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+from mfsdp_comm.bench_support import LOOPBACK
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
 
@@ -48,3 +49,7 @@ def run_on_two_nodes(line, second_line=None):
 def output_of(done):
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def rows_of(report):
+    return {row["engine"]: row for row in report["workloads"][0]["engines"]}

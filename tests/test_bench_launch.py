@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from bench_commands import output_of, run_on_two_nodes, run_under_torchrun
+from bench_commands import output_of, rows_of, run_on_two_nodes, run_under_torchrun
 from click.testing import CliRunner
 from mfsdp_comm._cli import main as comm_command
 from mfsdp_comm._tools.bench import cluster, llama_8b
@@ -16,10 +16,6 @@ from mfsdp_fsdp2._cli import main
 from mfsdp_reshard._cli import main as reshard_command
 
 SMALL = "--workload many-small --layers 1 --json"
-
-
-def rows_of(report):
-    return {row["engine"]: row for row in report["workloads"][0]["engines"]}
 
 
 def invoke(line):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from device_harness import DEVICE, IS_SIMULATED, gpu, on_devices
 from device_training import train_unwatched, twins_on_device
+from fsdp_harness import stock_blocks
 from mfsdp_comm import (
     MXFP8,
     CommunicationError,
@@ -205,8 +206,7 @@ def test_values_and_scales_go_out_as_one_launch():
 @on_devices()
 def test_attach_lets_the_next_gather_overlap_a_copy_out():
     def shard_plainly(model, backend, **options):
-        for module in (*model.blocks, model):
-            fsdp.fully_shard(module, **options)
+        stock_blocks(model, **options)
 
     def seconds_of_forward(shard):
         twins = train_unwatched(twins_on_device(unequal_net, shard=shard, backend="torch").train(1))

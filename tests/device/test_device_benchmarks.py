@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from bench_commands import output_of, run_alone, run_under_torchrun
+from bench_commands import output_of, rows_of, run_alone, run_under_torchrun
 from device_harness import DEVICE, gpu, on_devices
 from mfsdp_comm._tools.bench import meters
 
@@ -29,10 +29,6 @@ def table_of(line):
     assert "Simulated GPU" in text.splitlines()[0]
     assert "allocated MiB  reserved MiB  idle MiB" in text
     return text
-
-
-def rows_of(report):
-    return {row["engine"]: row for row in report["workloads"][0]["engines"]}
 
 
 def check_memory(memory, least_idle_bytes):

@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from device_harness import DevicePool, device_mesh, on_devices
-from fsdp_harness import BF16, Twins
-from torch.distributed import fsdp
+from fsdp_harness import BF16, Twins, stock_blocks
 
 simulated_gpu = pytest.importorskip("simulated_gpu")
 pytestmark = pytest.mark.simulated
@@ -310,12 +309,7 @@ def test_a_missing_peer_hangs_the_device_until_the_group_is_aborted():
     assert DevicePool(2, bound=True).run_each(reduce_without_the_peer) == [None, None]
 
 
-def shard_stock(model, **options):
-    for module in (*model.blocks, model):
-        fsdp.fully_shard(module, **options)
-
-
 @pytest.mark.parametrize("options", [{}, {"mp_policy": BF16}], ids=["fp32", "bf16"])
 @on_devices(2)
 def test_it_finds_no_fault_in_stock_fsdp2(options):
-    Twins(shard=shard_stock, device="sim", **options).train(2)
+    Twins(shard=stock_blocks, device="sim", **options).train(2)

@@ -1,11 +1,10 @@
 """What vendor backends must pass, on stand-ins and on real devices alike. Runs on ranks."""
 
 import torch
-from fsdp_harness import Block, Net, Twins
+from fsdp_harness import Block, Net, Twins, stock_blocks
 from mfsdp_comm import open_backend
 from mfsdp_fsdp2 import attach
 from torch import nn
-from torch.distributed import fsdp
 
 
 class TwoLaneBlock(Block):
@@ -30,9 +29,7 @@ def two_lane_net():
 
 
 def shard_stock(model, backend, **options):
-    for module in (*model.blocks, model):
-        fsdp.fully_shard(module, **options)
-    attach(model, backend=backend)
+    attach(stock_blocks(model, **options), backend=backend)
 
 
 class Trainer:

@@ -2,7 +2,6 @@
 
 import socket
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +15,7 @@ import transformers
 import trl
 import trl_sft
 from fsdp_harness import on_ranks
+from mfsdp_comm.bench_support import LOOPBACK
 from mfsdp_comm.testing import ranks
 from mfsdp_fsdp2.integrations import huggingface
 from tiny_transformers import assert_same_weights, lora
@@ -111,7 +111,7 @@ def test_accelerate_launches_the_example_with_the_config_unchanged(tmp_path, mon
     ranks(2).run(run_example, source, str(text), str(tmp_path / "plain"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free.getsockname()[1]}"]
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     launch = ["accelerate", "launch", CONFIG, "--num_processes=2", *address]
     script = [accelerate_on_cpu.__file__, trl_sft.__file__, source, text, tmp_path / "run"]
     command = [*launch, "-m", "mfsdp_fsdp2", "run", *script]

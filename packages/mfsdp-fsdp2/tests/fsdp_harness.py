@@ -14,6 +14,7 @@ from mfsdp_fsdp2 import MixedPrecisionPolicy, fully_shard
 from mfsdp_fsdp2._state import cpu
 from mfsdp_fsdp2._tensor import ShardedDTensor
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
@@ -112,6 +113,13 @@ def shard_blocks(model, **options):
     return fully_shard(model, **options)
 
 
+def stock_blocks(model, **options):
+    """Like `shard_blocks`, with torch's own `fully_shard`."""
+    for block in model.blocks:
+        fsdp.fully_shard(block, **options)
+    return fsdp.fully_shard(model, **options)
+
+
 def seeded(build=Net, seed=0):
     torch.manual_seed(seed)
     return build()
@@ -128,6 +136,10 @@ def square_loss(model, x, rank):
 def sgd(parameters):
     """Unlike Adam, this shows a wrongly scaled gradient, and a zero in place of None."""
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adam(parameters, **options):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, **options)
 
 
 def whole(tensor):

@@ -14,6 +14,7 @@ from fsdp_harness import (
     on_ranks,
     seeded,
     shard_blocks,
+    stock_blocks,
 )
 from mfsdp_comm import CommunicationError, TorchBackend
 from mfsdp_comm.testing import LateBackend
@@ -26,9 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 def shard_with_torch(model, mesh=None, **options):
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in (*model.blocks, model):
-        fsdp.fully_shard(module, mesh=mesh, **options)
-    return model
+    return stock_blocks(model, mesh=mesh, **options)
 
 
 def attached(backend, build=Net, **options):

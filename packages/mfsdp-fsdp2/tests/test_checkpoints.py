@@ -13,6 +13,7 @@ from fsdp_harness import (
     WIDTH,
     Net,
     Twins,
+    adam,
     assert_same,
     batch,
     mesh_2d,
@@ -45,10 +46,6 @@ class Scaled(Net):
 
     def forward(self, x):
         return super().forward(x) * self.scale + self.offset
-
-
-def adam(parameters):
-    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
 
 
 def stock(model):

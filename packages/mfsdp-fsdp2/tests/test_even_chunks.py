@@ -14,6 +14,7 @@ from fsdp_harness import (
     Block,
     Net,
     Twins,
+    adam,
     assert_same,
     batch,
     mesh_2d,
@@ -21,6 +22,7 @@ from fsdp_harness import (
     seeded,
     shard_blocks,
     square_loss,
+    stock_blocks,
 )
 from mfsdp_fsdp2 import (
     MXFP8,
@@ -43,10 +45,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 EVEN = {"placement": EvenChunks()}
 
 
-def adam(parameters, **options):
-    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, **options)
-
-
 def last_dimension(parameter):
     return Shard(parameter.ndim - 1)
 
@@ -54,12 +52,6 @@ def last_dimension(parameter):
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-def stock_blocks(model, **options):
-    for block in model.blocks:
-        fsdp.fully_shard(block, **options)
-    return fsdp.fully_shard(model, **options)
 
 
 def assert_like_stock(ours, stock):

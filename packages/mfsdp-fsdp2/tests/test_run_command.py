@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from fsdp_harness import Twins
+from mfsdp_comm.bench_support import LOOPBACK
 from mfsdp_comm.testing import RankPool
 from mfsdp_fsdp2 import enable
 from mfsdp_fsdp2._cli import main
@@ -95,7 +96,7 @@ def test_under_torchrun_the_script_trains_on_our_engine():
     arguments = ["--backend", "mine", "--help"]
     finished = subprocess.run(
         [*torchrun, *local, *command, "scripts/job.py", *arguments],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
         capture_output=True,
         text=True,
         timeout=240,
