@@ -40,7 +40,7 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped.set()
-        for thread in self._threads:
+        for thread in set(self._threads) - {threading.current_thread()}:
             thread.join(_BEAT_SECONDS)
 
     def _silent(self) -> str:

@@ -99,6 +99,7 @@ class Linker:
                 if part in self._offered:
                     self._find(part, tensor)  # Raises, since the source has it fused as well.
             self._link_whole(item, filling)
+        self._require_whole_stack(tensor)
         return filling
 
     def require_all_matched(self) -> None:
@@ -140,6 +141,20 @@ class Linker:
             name = match.replaced(self._stacked[match].replace("*", str(number)))
             cut = item.cut - 1 if item.cut else None
             yield _Item(name, item.tensor, (number - first,), item.shape[1:], cut)
+
+    def _require_whole_stack(self, tensor: str) -> None:
+        """A stack that is too short is more likely one rank's share than a wish for a subset."""
+        if match := self._stacked.find(self._renamed.rewrite(tensor)):
+            count = len(self._wanted[tensor])
+            name = match.replaced(self._stacked[match].replace("*", str(count)))
+            fused = self._fused.find(name)
+            for each in (name, *(self._part_names(fused) if fused else ())):
+                if each in self._offered or each in self._joined:
+                    raise LayoutError(
+                        f"{tensor!r} in the destination stacks {count} tensors, which does not fit "
+                        f"the source: it also has {each!r}. If the ranks share the stack, cut "
+                        "dimension 0 in TensorParallel's dims."
+                    )
 
     def _part_names(self, match: Match) -> list[str]:
         return [match.replaced(part) for part, _ in self._fused[match]]

@@ -1,5 +1,6 @@
 """`WeightSync`: versions, and what a failure leaves behind."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
@@ -121,6 +122,7 @@ class WeightSync:
                 if address is not None:
                     timeout = timeout or compat.timeout_of(home.group)
                     self._other_job = OtherJob(home, Address(address), is_trainer, timeout)
+                    weakref.finalize(self, self._other_job.close)  # At exit, too.
                 self._together(home, partial(self._start, source, destination, None, False), False)
         except BaseException:
             self.close()
@@ -147,14 +149,17 @@ class WeightSync:
         Any rank may give the `version`; by default it is one more than the last run's. Raises
         `LayoutError` before anything has moved, else `ReshardError`. The source is never altered.
         """
-        home = self._home()
-        with home.abort_unless_agreed():
-            deliver = partial(self._deliver, source, destination, version)
-            delivery = self._together(home, deliver, True)
-            if delivery.spare is None:
+        home, signals = self._home(), HeldSignals()
+        try:
+            with home.abort_unless_agreed():
+                deliver = partial(self._deliver, source, destination, version)
+                delivery = self._together(home, deliver, True)
+                if delivery.spare is not None:
+                    signals.hold()
+                    self._switch(home, delivery.call, delivery.spare)
                 self._version, self._is_incomplete = delivery.version, False
-            else:
-                self._commit(home, delivery, delivery.spare)
+        finally:
+            signals.release()
         return delivery.report
 
     def ready(self) -> bool:
@@ -263,27 +268,22 @@ class WeightSync:
             report = route.move(everyone, target, not all(each.is_as_left for each in ballots))
         return _Delivery(report, version, call, spare)
 
-    def _commit(self, home: Coordinator, delivery: _Delivery, spare: LocalTensors) -> None:
-        """Switch to the new weights on all of this job's ranks, or on none."""
-        signals, decision = HeldSignals(), home.new_decision()
-        try:
-            signals.hold()
-            with home.abort_on_error():
-                try:
-                    home.decide(decision)
-                except Exception:
-                    if not decision.settle():
-                        raise
-            self._is_incomplete = True
-            torch.autograd.graph.increment_version(delivery.call.written)
-            with torch.inference_mode():
-                for old, new in zip(delivery.call.destination.parts, spare.parts, strict=True):
-                    old.copy_(new)
-            for device in spare.devices - {torch.device("cpu")}:
-                torch.accelerator.synchronize(device)  # The server may read on any stream.
-            self._version, self._is_incomplete = delivery.version, False
-        finally:
-            signals.release()
+    def _switch(self, home: Coordinator, call: _Call, spare: LocalTensors) -> None:
+        """Copy the new weights into the destination on all of this job's ranks, or on none."""
+        with home.abort_on_error():
+            decision = home.new_decision()
+            try:
+                home.decide(decision)
+            except Exception:
+                if not decision.settle():
+                    raise
+        self._is_incomplete = True
+        torch.autograd.graph.increment_version(call.written)
+        with torch.inference_mode():
+            for old, new in zip(call.destination.parts, spare.parts, strict=True):
+                old.copy_(new)
+        for device in spare.devices - {torch.device("cpu")}:
+            torch.accelerator.synchronize(device)  # The server may read on any stream.
 
 
 def _check_meeting(address: Any, timeout: Any) -> None:
