@@ -3,6 +3,7 @@
 Its ranks form a tree, so each has at most five connections at any world size. Lowest first:
 
     address     which of this host's addresses the other ranks can reach
+    time_limit  ends a wait for a store whose host has fallen silent
     generation  keys in the store that no earlier attempt of the job has used
     rendezvous  connects a rank to chosen peers over gloo, through the group's store
     link        messages to and from one neighbour in the tree

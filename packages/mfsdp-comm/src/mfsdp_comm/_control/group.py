@@ -7,6 +7,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,11 @@ from mfsdp_comm._control.generation import fresh_store
 from mfsdp_comm._control.link import Link
 from mfsdp_comm._control.monitor import Monitor
 from mfsdp_comm._control.rendezvous import Rendezvous, could_not_connect
+from mfsdp_comm._control.time_limit import call_store, store_is_silent
 from mfsdp_comm._errors import CommunicationError, list_by_rank
+
+# How long a store that is alive may take to answer.
+_STORE_SECONDS = 10.0
 
 #: Within an `Opening`, the channels that take the place of the common ones.
 stand_in_channels: contextvars.ContextVar[dict["ControlGroup", Channel]] = contextvars.ContextVar(
@@ -78,7 +83,7 @@ class ControlGroup:
         """Ranks get the same one if they have finished as many rounds on `channel`."""
         prefix = f"decision/{channel.number}/{channel.rounds}"
         store = None if self._store is None else compat.PrefixStore(prefix, self._store)
-        return Decision(store, self.group.size())
+        return Decision(store, self.group.size(), self._store_seconds())
 
     def abandon(self, reason: str) -> None:
         """Break the common channel without waiting. Ranks yet to connect hear of it later."""
@@ -131,6 +136,7 @@ class ControlGroup:
         while not outcome:
             if backoff.pause():
                 channel.raise_if_lost_or_aborted(header)
+                self._raise_if_store_is_silent(backoff)
         if isinstance(result := outcome.pop(), Exception):
             raise could_not_connect(result) from result
         return result
@@ -138,7 +144,9 @@ class ControlGroup:
     def first_failure(self, channel: Channel, reason: str) -> str:
         if self._store is not None:
             with contextlib.suppress(RuntimeError):  # The store may have died with its rank.
-                return self._store.compare_set(f"failure/{channel.number}", "", reason).decode()
+                ask = partial(self._store.compare_set, f"failure/{channel.number}", "", reason)
+                first: bytes = call_store(ask, _STORE_SECONDS)
+                return first.decode()
         return reason
 
     def wait_until_connected(self) -> None:
@@ -150,7 +158,8 @@ class ControlGroup:
             if self._monitor.failure is not None:
                 _groups.pop(self.group, None)
                 raise could_not_connect(self._monitor.failure) from self._monitor.failure
-            backoff.pause()
+            if backoff.pause():
+                self._raise_if_store_is_silent(backoff)
 
     def close(self) -> None:
         if self._common is not None:
@@ -158,6 +167,14 @@ class ControlGroup:
         if self._monitor is not None:
             self._monitor.stop()
         self._store = None
+
+    def _store_seconds(self) -> float:
+        return compat.timeout_seconds(self.group) + _STORE_SECONDS
+
+    def _raise_if_store_is_silent(self, backoff: Backoff) -> None:
+        """The connecting thread would have named a late rank by now, unless it is blocked."""
+        if backoff.waited > (seconds := compat.timeout_seconds(self.group) + self._store_seconds()):
+            raise store_is_silent(seconds)
 
     def _connect_tree(self) -> list[Link]:
         group = self.group
