@@ -2,6 +2,7 @@
 
     python examples/train.py
     python examples/train.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data notes.txt
+    python examples/train.py --kill-at 40
 
 This is an ordinary FSDP2 script that takes `fully_shard` from mfsdp_fsdp2. It starts itself under
 torchrun, or runs under yours. With --device cuda, each rank takes a GPU. That path has run only on
@@ -11,10 +12,11 @@ a simulated one.
 import os
 import sys
 import time
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from demo import checkpoint, launch, report
+from demo import checkpoint, launch, report, restart
 from demo.job import Job, prepare
 from demo.options import InputError, Options, parse_options
 from mfsdp_fsdp2 import MXFP8, BlockFP8, fully_shard
@@ -42,16 +44,24 @@ def train(job: Job, device: torch.device) -> list[float]:
     if job.steps_done:
         checkpoint.load(options.checkpoint, job.steps_done, model, optimizer)
     report.show_plan(job, model, device)
+    recovery = restart.Recovery(job, model, optimizer) if options.kill_at else None
+    steps_done = recovery.restore() if recovery else job.steps_done
 
     losses = []
-    for step in report.steps_with_progress(job):
+    for step in report.steps_with_progress(job, steps_done):
+        if recovery:
+            recovery.kill_if_due(step)
         start = time.perf_counter()
         losses.append(take_step(job, step, model, optimizer, device))
         report.show_step(job, step, losses[-1], time.perf_counter() - start)
         if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
             checkpoint.save(options.checkpoint, step, model, optimizer, job.identity)
             report.say(f"Saved step {step} in {options.checkpoint}")
+        if recovery:
+            recovery.save(step)
 
+    if recovery:
+        recovery.finish()
     report.show_memory(device)
     if options.export:
         job.family.export(model, options.export)
@@ -112,7 +122,9 @@ def main(arguments: list[str]) -> None:
         if "RANK" not in os.environ:
             # Bad input should cost one line, not a traceback from every rank.
             job.family.check_weights()
-            launch.torchrun(__file__, arguments, options.ranks)
+            restarts = 1 if options.kill_at else 0
+            with restart.snapshot_folder() if options.kill_at else nullcontext():
+                launch.torchrun(__file__, arguments, options.ranks, restarts)
             return
         with launch.process_group(options.device) as device:
             train(job, device)

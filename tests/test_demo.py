@@ -180,6 +180,9 @@ def test_a_bad_model_gets_one_line(refusal, models, tmp_path):
         ("--unsharded --backend shm", "--unsharded takes one rank"),
         ("--export out", "--export needs --model"),
         ("--save-every 5", "--save-every needs --checkpoint"),
+        ("--kill-at 3 --unsharded", "--kill-at needs a sharded run on two ranks"),
+        ("--kill-at 3 --ranks 1", "--kill-at needs a sharded run on two ranks"),
+        ("--kill-at 101", "past the last step, 100"),
         ("--steps 0", "not a positive integer"),
         ("--lr nan", "not a positive number"),
     ],
@@ -189,6 +192,14 @@ def test_options_that_cannot_be_honoured_are_refused(capsys, arguments, cause):
         parse_options(arguments.split())
 
     assert cause in capsys.readouterr().err
+
+
+def test_kill_at_is_refused_under_another_torchrun(capsys, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(SystemExit, match="2"):
+        parse_options(["--kill-at", "3"])
+
+    assert "starts its own torchrun" in capsys.readouterr().err
 
 
 def test_each_pass_deals_every_sequence_once_in_a_new_order():
@@ -268,6 +279,7 @@ def test_a_checkpoint_of_another_run_is_refused(refusal, models, story, tmp_path
     assert "another --data" in refusal(*options, "--data", Path(__file__))
     assert "another --batch-size: 6, not 2" in refusal(*options, "--batch-size", 2)
     assert "already at step 2" in refusal(*options, "--steps", 1)
+    assert "Raise --kill-at" in refusal(*options, "--kill-at", 2)
     (tmp_path / "state" / "step-2" / ".metadata").unlink()
     assert "is damaged" in refusal(*options)
 

@@ -54,6 +54,8 @@ def prepare(options: Options) -> Job:
             f"The checkpoint in {options.checkpoint} is already at step {steps_done}. "
             "Raise --steps, or give --checkpoint another folder."
         )
+    if options.kill_at:
+        check_kill(options, steps_done)
     for folder in filter(None, [options.checkpoint, options.export]):
         check_writable(folder)
     return Job(options, family, batches, tokens[:12].tolist(), identity, steps_done, notes)
@@ -81,6 +83,16 @@ def check_backend(name: str | None) -> None:
     choices = ["auto", *sorted(entry_points(group="mfsdp.backends").names)]
     if name is not None and name not in choices:
         raise InputError(f"No backend is called {name!r}. Choose from {', '.join(choices)}.")
+
+
+def check_kill(options: Options, steps_done: int) -> None:
+    if not find_spec("mfsdp_reshard"):
+        raise InputError("--kill-at needs mfsdp-reshard. Install it as you did mfsdp-fsdp2.")
+    if options.kill_at <= steps_done:
+        raise InputError(
+            f"The checkpoint in {options.checkpoint} is already at step {steps_done}. "
+            "Raise --kill-at, or give --checkpoint another folder."
+        )
 
 
 def check_writable(folder: Path) -> None:

@@ -11,13 +11,16 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 
 
-def torchrun(script: str, arguments: list[str], ranks: int) -> None:
+def torchrun(script: str, arguments: list[str], ranks: int, restarts: int = 0) -> None:
     """Run `script` once per rank, talking over the loopback interface."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // ranks)))
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    if restarts:  # Otherwise the new ranks would find the dead ones' addresses in the store.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    workers = [f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
     try:
-        run.main([f"--nproc-per-node={ranks}", *meeting, "--", script, *arguments])
+        run.main([*workers, *meeting, "--", script, *arguments])
     except SignalException as signal:
         raise SystemExit(128 + signal.sigval) from None
 

@@ -11,6 +11,8 @@ Options = argparse.Namespace
 
 # Each pair is for training the built-in model, then for fine-tuning a --model.
 DEFAULTS = {"steps": (100, 10), "batch_size": (16, 4), "lr": (3e-3, 5e-5), "sample": (200, 30)}
+# The environment variable in which the launcher tells the ranks where to keep snapshots.
+SNAPSHOT_FOLDER = "MFSDP_DEMO_SNAPSHOTS"
 
 
 class InputError(Exception):
@@ -42,6 +44,15 @@ def parse_options(arguments: list[str]) -> Options:
         "--encoding needs --data": options.encoding and not options.data,
         "--export needs --model": options.export and not options.model,
         "--save-every needs --checkpoint": options.save_every and not options.checkpoint,
+        "--kill-at needs a sharded run on two ranks or more, so that one survives": (
+            options.kill_at and options.ranks < 2
+        ),
+        f"--kill-at {options.kill_at} is past the last step, {options.steps}": (
+            options.kill_at and options.kill_at > options.steps
+        ),
+        "--kill-at starts its own torchrun. Run this script with python": (
+            options.kill_at and started and SNAPSHOT_FOLDER not in os.environ
+        ),
     }
     for message, found in conflicts.items():
         if found:
@@ -81,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--save-every", positive_integer, "N", "steps between checkpoints (default: 100)")
     add("--export", Path, "FOLDER", "where to write the fine-tuned model for from_pretrained")
     add("--ranks", positive_integer, "N", "processes to start (default: 2)")
+    add("--kill-at", positive_integer, "STEP", "kill a rank there, and go on from a snapshot")
     add("--backend", str, "NAME", "the communication backend, as in fully_shard")
     parser.add_argument(
         "--optimizer",

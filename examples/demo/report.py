@@ -47,9 +47,9 @@ def show_plan(job: Job, model: nn.Module, device: torch.device) -> None:
         say(f"Resuming from step {job.steps_done} in {options.checkpoint}, the newest whole one")
 
 
-def steps_with_progress(job: Job) -> tqdm:
+def steps_with_progress(job: Job, steps_done: int) -> tqdm:
     """Count the remaining steps, with a bar when rank 0 writes to a terminal."""
-    steps = range(job.steps_done + 1, job.options.steps + 1)
+    steps = range(steps_done + 1, job.options.steps + 1)
     hidden = None if dist.get_rank() == 0 else True
     return tqdm(steps, unit="step", leave=False, disable=hidden)
 
