@@ -54,7 +54,7 @@ def hosts():
 
 
 def agent(hosts, host, root, monkeypatch):
-    (block,) = (each for each in manual.blocks("shell") if each.page == "docs/restarts.md")
+    (block,) = (each for each in manual.blocks("sh") if "is_host=false" in each.text)
     command = block.text.replace("\\\n", "").replace("login-node", address(LOGIN_NODE))
     command = command.replace("--nproc-per-node 8", "--nproc-per-node 1")
     command = command.replace("is_host=false", "is_host=false,last_call_timeout=5")

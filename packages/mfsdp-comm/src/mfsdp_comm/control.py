@@ -16,6 +16,7 @@ from mfsdp_comm._control.decision import Decision
 from mfsdp_comm._control.generation import fresh_store
 from mfsdp_comm._control.group import abandon, control_group
 from mfsdp_comm._control.opening import Opening
+from mfsdp_comm._control.time_limit import call_store
 from mfsdp_comm._errors import CommunicationError
 from mfsdp_comm._masks import digest_of
 from mfsdp_comm._operation import make_header
@@ -26,6 +27,7 @@ __all__ = [
     "GroupChannel",
     "Opening",
     "abandon",
+    "call_store",
     "call_with_check",
     "first_difference",
     "fresh_store",
