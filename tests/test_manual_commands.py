@@ -12,11 +12,12 @@ from pathlib import Path
 import manual
 import manual_scenes
 import pytest
+from mfsdp_comm import bench_support
 from mfsdp_comm._cli import main as comm_command
 
 NEEDS_A_CLUSTER = re.compile(r"--nproc-per-node 8")
 FUNCTION = re.compile(r'^(\w+)\(\) {\n\s*(.*) "\$@"\n}$', re.MULTILINE)
-LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+ON_LOOPBACK = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
 
 manual_scenes.load()
 
@@ -49,13 +50,13 @@ def clone(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", bench_support.LOOPBACK)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def run(command):
-    words = shlex.split(command.replace("--standalone", LOOPBACK), comments=True)
+    words = shlex.split(command.replace("--standalone", ON_LOOPBACK), comments=True)
     done = subprocess.run(["env", *words], capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     return done
