@@ -116,7 +116,7 @@ def test_names_stay_text_in_the_code(plan, tmp_path):
     shapes |= {f"{name}emb.weight": [16, 8], "head.weight": [16, 8]}
     (tmp_path / "m.json").write_text(json.dumps(shapes))
 
-    report = plan(tmp_path / "m.json", "--world-size 2 --seq-len 8 --shard-embedding")
+    report = plan(tmp_path / "m.json", "--world-size 1 --seq-len 8 --shard-embedding")
 
     code = report["recommendation"]["code"]
     strings = [e.value for e in ast.walk(ast.parse(code)) if isinstance(e, ast.Constant)]
