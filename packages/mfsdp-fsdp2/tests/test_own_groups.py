@@ -1,10 +1,14 @@
 """The process groups that mfsdp makes and the user's do not disturb each other."""
 
+import time
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from fsdp_harness import Net, Twins
-from mfsdp_comm.testing import RankPool
+from mfsdp_comm.testing import RankPool, ranks
+from mfsdp_fsdp2._compat import subgroups
 from torch.distributed.device_mesh import DeviceMesh
 
 
@@ -46,3 +50,20 @@ def torch_lists_ours():
 def test_groups_can_be_made_in_any_order(job):
     with RankPool(3) as pool:
         pool.run(job)
+
+
+def make_a_group_as_each_attempt_would():
+    """A restarted job chooses the same name, and may find the same store."""
+    with mock.patch.object(subgroups, "_next_name", lambda *_: "mfsdp-same"):
+        for late_rank in (0, 1, 0):
+            time.sleep(0.2 * (dist.get_rank() == late_rank))  # its peer finds the old address
+            group, total = subgroups.new_subgroup(dist.group.WORLD, [0, 1]), torch.ones(1)
+            dist.all_reduce(total, group=group)
+            assert total.item() == 2
+            dist.barrier()
+            dist.destroy_process_group(group)
+            del group
+
+
+def test_a_group_ignores_the_addresses_of_an_earlier_attempt():
+    ranks(2).run(make_a_group_as_each_attempt_would, timeout=20)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from mfsdp_comm.control import fresh_store
 from torch.distributed import distributed_c10d
 
 _c10d: Any = distributed_c10d
@@ -34,29 +35,27 @@ class _GroupNames(dict[dist.ProcessGroup, str]):
 
 
 def new_subgroup(parent: dist.ProcessGroup, ranks: Sequence[int]) -> dist.ProcessGroup:
-    """A group of these global ranks, with the transports of `parent`. Only they call this."""
+    """A group of these global ranks, with the transports of `parent`. Collective among them."""
     members = sorted(ranks)
     world: Any = dist.group.WORLD
     backend = dist.Backend(dist.get_backend(parent))
+    name, timeout = _next_name(parent, members), _c10d._get_default_timeout(backend)
+    index, store = members.index(world.rank()), _c10d._get_default_store()
+    if backend != "fake":  # which has no peers to meet
+        # After a restart, the store may still hold the last attempt's addresses under this name.
+        store = fresh_store(_c10d.PrefixStore(name, store), index, members, timeout.total_seconds())
     if not isinstance(_c10d._pg_names, _GroupNames):
         _c10d._pg_names = _GroupNames(_c10d._pg_names)
     # While the world is bound to a device, torch splits its communicator, which takes every rank.
     device, world.bound_device_id = world.bound_device_id, None
     try:
         group: dist.ProcessGroup = _c10d._new_process_group_helper(
-            len(members),
-            members.index(world.rank()),
-            members,
-            backend,
-            _c10d._get_default_store(),
-            _next_name(parent, members),
-            timeout=_c10d._get_default_timeout(backend),
-            device_id=device,
+            len(members), index, members, backend, store, name, timeout=timeout, device_id=device
         )[0]
     finally:
         if device is not None:
             world.bound_device_id = device
-    _c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(members)}
+    _c10d._world.pg_group_ranks[group] = {rank: at for at, rank in enumerate(members)}
     return group
 
 
