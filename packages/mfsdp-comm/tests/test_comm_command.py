@@ -13,6 +13,7 @@ import torch.distributed as dist
 from mfsdp_comm import _registry
 from mfsdp_comm._cli import main
 from mfsdp_comm._errors import SelectionError
+from mfsdp_comm._tools.job import Job
 from mfsdp_comm.testing import RankPool
 
 PLUG_INS = """
@@ -244,3 +245,15 @@ def test_bench_beside_mpich():
 def test_bench_fails_with_the_reason(plug_ins, arguments, status, phrase):
     outcome = command(f"bench {arguments}")
     assert outcome.status == status and phrase in outcome.errors
+
+
+@pytest.mark.parametrize("store_is_kept", [False, True])
+def test_the_restart_count_parts_keys_only_in_a_kept_store(store_is_kept, tmp_path, monkeypatch):
+    """In a new store, nodes whose agents have counted different restarts must still meet."""
+    job = Job(0, 2, 0, "node 0", "cpu", tmp_path / "store")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(store_is_kept))
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    first = job.connect("board", 5)
+    first.set("note", "")
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert job.connect("board", 5).check(["note"]) is not store_is_kept

@@ -50,7 +50,10 @@ class Job:
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
         store.set_timeout(timedelta(seconds=seconds))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        # Only the agents' store outlasts a restart. Each agent counts its own restarts, so in a
+        # new store the count could only keep nodes apart.
+        is_kept = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_kept else "0"
         return PrefixStore(f"mfsdp-comm/{attempt}/{purpose}", store)
 
     def join_group(self, ranks: Sequence[int], purpose: str, seconds: float) -> None:
