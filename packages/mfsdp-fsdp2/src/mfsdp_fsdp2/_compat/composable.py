@@ -68,7 +68,10 @@ def stock_roots_in(module: nn.Module) -> list[Any]:
 
 
 def nest_stock(module: Any) -> None:
-    """A stock module in one of ours acts as a root, and would keep stale weights after forward."""
+    """Have a stock module inside one of ours reshard after forward.
+
+    It takes itself for a root, and would by default keep stale weights after an evaluation.
+    """
     if module._get_fsdp_state()._auto_reshard_after_forward:
         module.set_reshard_after_forward(True, recurse=False)
 
