@@ -55,7 +55,7 @@ class Job:
             names = ("replicate", "shard")[-len(shape) :]
             options = {"mesh": init_device_mesh("cpu", shape, mesh_dim_names=names)}
             if hasattr(mfsdp_layout, layout):
-                options["placement"] = getattr(mfsdp_layout, layout)()
+                options["placement"] = getattr(mfsdp_layout, layout)(*[4] * ("Block" in layout))
             shard = fsdp.fully_shard if "stock" in layout else mfsdp_fsdp2.fully_shard
             for module in (self.model[0], self.model[2], self.model):
                 shard(module, **options)

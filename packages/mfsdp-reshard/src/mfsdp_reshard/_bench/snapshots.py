@@ -1,9 +1,11 @@
 """Snapshots beside a plain copy and torch's checkpoints. See Note [Cases on two hosts]."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import statistics
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -91,7 +93,7 @@ def table(result: Result) -> str:
     lines = [f"Snapshots of {result.state_bytes / 2**20:.0f} MiB", f"  {'':24}{'ms':>9}"]
     for base, names in (
         ("plain copy", ["plain copy", "save", "dcp.async_save", "save and wait"]),
-        ("restore", ["restore", "dcp.load"]),
+        ("restore", ["restore", "dcp.load", "dcp.load from disk"]),
     ):
         lines += [f"  {n:24}{times[n]:9.1f}  {times[n] / times[base]:5.2f} x {base}" for n in names]
     for name, ms in steps.items():
@@ -151,22 +153,28 @@ def _time_saves(
 def _time_loads(
     training: _Training, snapshots: Snapshots, checkpoint: Path, repeats: int, device: torch.device
 ) -> dict[str, float]:
+    """Like the snapshots, `checkpoint` is in memory."""
     _spread(checkpoint)
     expected = [each.clone() for each in training.shards()]
 
-    def check_and_wipe() -> None:
+    def prepare() -> None:
+        """Check what the last rival loaded, and wipe it."""
         shards = training.shards()
         if not all(torch.equal(*pair) for pair in zip(shards, expected, strict=True)):
             raise click.ClickException("The restored state differs from the saved one.")
         for each in shards:
             each.zero_()
+        _drop_from_page_cache(Path(on_disk))
 
-    check_and_wipe()
     rivals = {
         "restore": lambda: snapshots.restore(training.state),
         "dcp.load": lambda: load(training.state, checkpoint_id=checkpoint),
+        "dcp.load from disk": lambda: load(training.state, checkpoint_id=on_disk),
     }
-    times = _race(rivals, repeats, device, check_and_wipe)
+    with tempfile.TemporaryDirectory() as on_disk:
+        shutil.copytree(checkpoint, on_disk, dirs_exist_ok=True)
+        prepare()
+        times = _race(rivals, repeats, device, prepare)
     snapshots.restore(training.state)
     return times
 
@@ -214,6 +222,13 @@ def _spread(checkpoint: Path) -> None:
         dist.broadcast_object_list(content, owner, device=torch.device("cpu"))
         (checkpoint / name).write_bytes(content[0])
     _barrier()
+
+
+def _drop_from_page_cache(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _barrier() -> None:

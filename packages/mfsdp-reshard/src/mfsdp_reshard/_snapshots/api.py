@@ -12,10 +12,10 @@ from typing import Any, Literal
 import torch.distributed as dist
 
 from .._coordinator import Coordinator, coordinator_of, live_group
-from .files import Folder, Save
+from .files import Folder
 from .loading import load
 from .matching import RULES
-from .peers import Nodes, Peers, wait_for_saves
+from .peers import Nodes, wait_for_saves
 from .state import FlatState, require_dictionary
 from .survey import Found, Survey
 from .votes import SnapshotError, poll, require_same, vote
@@ -59,7 +59,9 @@ class Snapshots:
             writer = self._writer
             if writer is None:
                 survey = self._survey(coordinator)
-                writer = self._start_run(coordinator, survey, survey.newest_covered())
+                newest = survey.newest_covered()
+                writer = self._start_run(coordinator, survey)
+                writer.inherited = newest
                 self._tell(coordinator, survey.notes)
 
             def reserve() -> tuple[Any, Any]:
@@ -73,7 +75,7 @@ class Snapshots:
                 steps, times, closed = zip(*answers, strict=True)
                 require_same(coordinator, "the step", steps)
                 if any(closed):
-                    writer.peers = Peers(coordinator, writer.nodes)
+                    writer.peers.connect(coordinator)
                 writer.start(steps[0], max(writer.serial + 1, times[0]), reserved)
 
     def wait(self) -> None:
@@ -134,12 +136,11 @@ class Snapshots:
         require_same(coordinator, "copies", copies)
         return Survey(coordinator, self._folder)
 
-    def _start_run(self, coordinator: Coordinator, survey: Survey, keep: Save | None) -> Writer:
-        """From here on earlier runs cannot write. Of their steps, only `keep` stays."""
+    def _start_run(self, coordinator: Coordinator, survey: Survey) -> Writer:
+        """From here on earlier runs cannot write."""
         run, nodes = survey.next_run, Nodes(survey.nodes, self._copies)
         self._writer = None
         vote(coordinator, "opening snapshots", lambda: self._folder.make(run))
-        vote(coordinator, "opening snapshots", lambda: self._folder.prune(run, keep))
         self._writer = Writer(coordinator, self._folder, nodes, run, self._overlap)
         if nodes.copies < self._copies and not self._has_warned:
             self._has_warned = True
@@ -154,16 +155,20 @@ class Snapshots:
     def _adopt(self, coordinator: Coordinator, survey: Survey, found: Found) -> None:
         """Give the restored step back the copies that it lost, in case another host fails soon."""
 
-        def delete_damaged() -> None:
-            for rank, file, _ in survey.damaged:
-                if rank == coordinator.rank:
-                    (self._folder.path / file.name).unlink(missing_ok=True)
-
+        failure, holders = None, survey.holders(found)
         try:
-            writer = self._start_run(coordinator, survey, found.save)
-            vote(coordinator, "deleting damaged snapshots", delete_damaged)
-            with coordinator.abort_on_error(), writer.closing_on_fault():
-                failure = writer.recopy(found, survey.holders(found))
+            writer = self._start_run(coordinator, survey)
+            writer.inherit(found)
+            vote(coordinator, "deleting damaged files", survey.delete_damaged)
+            vote(
+                coordinator,
+                "writing the record",
+                lambda: writer.write_record(found.save, found.record),
+            )
+            if writer.nodes.missing_copies(holders):
+                with coordinator.abort_on_error(), writer.closing_on_fault():
+                    writer.peers.connect(coordinator)
+                    failure = writer.recopy(found, holders)
         except SnapshotError as error:
             failure = str(error)
         if failure is not None:

@@ -1,4 +1,4 @@
-"""A checksum near the speed of memory. With zlib's CRC, checking would be most of `restore`.
+"""A checksum at the speed of memory. With zlib's CRC, checking would be half of `restore`.
 
 It finds accidents, and is no defence against an attacker. It is part of the stored format.
 """
@@ -8,21 +8,21 @@ import hashlib
 import numpy as np
 import torch
 
-BLOCK_BYTES = 4096
-_WEIGHTS = np.frombuffer(hashlib.shake_128(b"mfsdp").digest(BLOCK_BYTES), "<u8") | np.uint64(1)
-_BLOCKS_IN_CACHE = 64
+# A sum carries only upwards, so it misses an even number of changed top bits. Small values may
+# well differ in just that way, so the head is hashed in full. A block has an odd number of words,
+# so that a tensor differs from its negative.
+_HEAD_BYTES = 1 << 20
+_BLOCK_BYTES = 8 * 511
+_WEIGHTS = np.frombuffer(hashlib.shake_128(b"mfsdp").digest(_BLOCK_BYTES), "<u8") | np.uint64(1)
 
 
 def checksum(data: torch.Tensor) -> str:
-    """Of contiguous bytes. Each block becomes a weighted sum of its words, and those are hashed."""
+    """Of contiguous bytes. Past the head, each block counts by a weighted sum of its words."""
     array = data.numpy()
-    whole = len(array) // BLOCK_BYTES * BLOCK_BYTES
-    blocks = array[:whole].view("<u8").reshape(-1, len(_WEIGHTS))
-    digest = hashlib.sha256(b"%d " % len(array) + array[whole:].tobytes())
-    for start in range(0, len(blocks), _BLOCKS_IN_CACHE):
-        words = blocks[start : start + _BLOCKS_IN_CACHE]
-        # Without the fold, two changed sign bits would cancel: a sum carries only upwards.
-        folded = words >> np.uint64(32)
-        folded ^= words
-        digest.update(np.einsum("ij,j->i", folded, _WEIGHTS).tobytes())
+    head, rest = array[:_HEAD_BYTES], array[_HEAD_BYTES:]
+    digest = hashlib.sha256(b"%d " % len(array) + head.tobytes())
+    if whole := len(rest) // _BLOCK_BYTES * _BLOCK_BYTES:
+        blocks = rest[:whole].view("<u8").reshape(-1, len(_WEIGHTS))
+        digest.update(np.einsum("ij,j->i", blocks, _WEIGHTS).astype("<u8").tobytes())
+    digest.update(rest[whole:].tobytes())
     return digest.hexdigest()[:32]

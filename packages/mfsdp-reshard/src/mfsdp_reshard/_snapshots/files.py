@@ -96,7 +96,7 @@ class Folder:
         return sizes
 
     def make(self, run: Run) -> Path:
-        with self.explaining(0):
+        with self._explaining(mmap.PAGESIZE):
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             _require_private(self.path)
             (self.path / run.name).mkdir(0o700, exist_ok=True)
@@ -130,7 +130,7 @@ class Folder:
     def write(self, stored: Stored, content: bytes) -> Path:
         scratch, path = _scratch(self.make(stored.save.run)), self.path / stored.name
         try:
-            with self.explaining(len(content)), open(_create(scratch), "wb") as file:
+            with self._explaining(len(content)), open(_create(scratch), "wb") as file:
                 file.write(content)
             return scratch.replace(path)
         finally:
@@ -139,7 +139,7 @@ class Folder:
     def allocate(self, run: Run, nbytes: int) -> "Mapped":
         path = _scratch(self.make(run))
         try:
-            with self.explaining(nbytes), open(_create(path), "wb") as file:
+            with self._explaining(nbytes), open(_create(path), "wb") as file:
                 _reserve(file, nbytes)
             return Mapped(path)
         except BaseException:
@@ -147,16 +147,16 @@ class Folder:
             raise
 
     @contextlib.contextmanager
-    def explaining(self, nbytes: int) -> Iterator[None]:
+    def _explaining(self, nbytes: int) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise SnapshotError(f"Cannot write in {self.path}: {error}") from error
             raise SnapshotError(
-                f"{self.path} is full: it has no room for {nbytes:,} more bytes. It must hold two "
-                "steps of this node's state, times `copies`. Free or add space, or use another "
-                "folder. The last whole step is kept."
+                f"{self.path} is full: it has no room for {nbytes:,} more bytes. It must "
+                "hold two steps of this node's state, times `copies`. Free or add space, or use "
+                "another folder. The last whole step is kept."
             ) from error
 
     def _files(self, run: Run) -> list[Path]:

@@ -1,5 +1,6 @@
 """Fills a state from a step's parts, with `transfer`."""
 
+import pickle
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -50,13 +51,15 @@ class _Sources:
 
     def __init__(self, found: Found) -> None:
         self.tensors: dict[str, Any] = {}
+        self.values: dict[str, dict[str, Any]] = {}
         self.listed: dict[str, list[Any]] = {}
         """The name, variant and shape of each entry of each part."""
         for part, file in found.parts.items():
             layout = Layout.read(file.bytes)
             if layout.kind == VALUES:
                 self.tensors[part] = file.bytes
-                decoded = _values_in(file.bytes).items()
+                self.values[part] = _values_in(file.bytes)
+                decoded = self.values[part].items()
                 self.listed[part] = [[n, values.fingerprint(each), None] for n, each in decoded]
                 continue
             shards = layout.shards(file.bytes)
@@ -82,7 +85,13 @@ def _label(name: str, key: str) -> str:
 
 def _values_in(data: torch.Tensor) -> Any:
     (content,) = Layout.read(data).views(data)
-    return values.decode(content.numpy().tobytes())
+    try:
+        return values.decode(content.numpy().tobytes())
+    except pickle.UnpicklingError as error:
+        raise SnapshotError(
+            "The snapshot has a value that cannot be loaded safely. Allow the same classes with "
+            "torch.serialization.add_safe_globals as when it was saved, and before restore."
+        ) from error
 
 
 def _fit_optimizers(coordinator: Coordinator, flat: FlatState, catalogue: Catalogue) -> None:
@@ -116,10 +125,11 @@ def _fetch_values(
     parts = {name: each.part for name, each in chosen.items() if each.shape is None}
     buffers = {
         part: torch.empty(found.record.sizes[part], dtype=torch.uint8, device="cpu")
-        for part in set(parts.values())
+        for part in set(parts.values()) - sources.values.keys()
     }
     _move(coordinator, sources.tensors, buffers)
-    decoded = vote(coordinator, _STAGE, lambda: {p: _values_in(b) for p, b in buffers.items()})
+    fetched = vote(coordinator, _STAGE, lambda: {p: _values_in(b) for p, b in buffers.items()})
+    decoded = sources.values | fetched
     return {name: decoded[part][name] for name, part in parts.items()}
 
 

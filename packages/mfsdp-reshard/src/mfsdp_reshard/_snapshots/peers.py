@@ -59,7 +59,7 @@ class Nodes:
 
 
 class Peers:
-    """Connections to a rank's partners, and a binary tree for votes. Making them is collective.
+    """Connections to a rank's partners, and a binary tree for votes.
 
     The job's groups will not do: their operations must come in the same order on every rank.
     """
@@ -72,14 +72,19 @@ class Peers:
         senders = [each for each, partners in nodes.partners.items() if rank in partners]
         self._peers = {*self._parent, *self._children, *nodes.partners[rank], *senders}
         self._gloo: Any = None
-        if self._peers:
-            self._gloo = GroupChannel(coordinator.group).connect(self._peers, "snapshots")
-        self.is_closed = False
+        self.is_closed = True
         self._thread: threading.Thread | None = None
         self._folder: Path | None = None
         # An interrupted `Thread.join` can leave a running thread marked as ended.
         self._idle = threading.Event()
         _all.add(self)
+
+    def connect(self, coordinator: Coordinator) -> None:
+        """Collective. Also replaces connections that have failed."""
+        self.close()
+        if self._peers:
+            self._gloo = GroupChannel(coordinator.group).connect(self._peers, "snapshots")
+        self.is_closed = False
 
     def run_in_background(self, folder: Path, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -135,9 +140,9 @@ class Peers:
 
     def close(self) -> None:
         """Makes every wait on these connections raise, here and at the peers."""
-        self.is_closed = True
+        was_closed, self.is_closed = self.is_closed, True
         # Gloo has no abort, but a wait that times out closes all of the connections.
-        for peer in self._peers:
+        for peer in () if was_closed else self._peers:
             with contextlib.suppress(RuntimeError):
                 unanswered = self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNANSWERED_TAG)
                 unanswered.wait(timedelta(milliseconds=1))

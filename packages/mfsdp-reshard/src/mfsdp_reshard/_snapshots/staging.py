@@ -49,7 +49,9 @@ class Staging:
     @torch.inference_mode()
     def finish(self) -> None:
         """In the background: wait for the device, and fill the files."""
-        for event in self._done.values():
+        for device, event in self._done.items():
+            # A new thread starts on device 0, where CUDA would make a context for it.
+            torch.accelerator.set_device_index(device)
             event.synchronize()
         staged, self._staged = self._staged, []
         for _, pinned, place in staged:

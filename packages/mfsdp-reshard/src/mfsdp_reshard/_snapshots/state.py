@@ -49,6 +49,23 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(_holds_tensors, value))
 
 
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass that only wraps its values, as torchao's float8 weights do, stands for them."""
+    local = compat.local_tensor(tensor) if type(tensor) is DTensor else tensor
+    if is_sharded(local) or not hasattr(local, "__tensor_flatten__"):
+        return tensor
+    inner = [getattr(local, name) for name in local.__tensor_flatten__()[0]]
+    if [(each.shape, each.dtype) for each in inner] != [(local.shape, local.dtype)]:
+        return tensor
+    values: torch.Tensor = inner[0].detach()
+    if not isinstance(tensor, DTensor):
+        return values
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if values.device.type != mesh.device_type:  # `from_local` would give a copy.
+        return tensor
+    return DTensor.from_local(values, mesh, placements, shape=tensor.shape, stride=tensor.stride())
+
+
 def _children(name: str, branch: Any) -> list[tuple[Any, str, Any]]:
     pairs = branch.items() if isinstance(branch, Mapping) else enumerate(branch)
     return [(key, f"{name}.{key}" if name else str(key), child) for key, child in pairs]
@@ -91,7 +108,7 @@ class FlatState:
         elif name in self.leaves:
             raise _named_twice(name)
         else:
-            self.leaves[name] = value
+            self.leaves[name] = _unwrapped(value) if is_tensor(value) else value
 
     def _rebuild(self, name: str, value: Any, values: Mapping[str, Any], in_place: bool) -> Any:
         if name in self.statefuls and self.statefuls[name] is value:

@@ -56,7 +56,7 @@ class Survey:
                 self._holdings.setdefault(key, []).append(Holding(rank, file, nbytes))
                 if file.kind == "record":
                     self._records[file.save] = file.checksum
-        self.damaged: list[Holding] = []
+        self._damaged: list[Holding] = []
         self.notes: list[str] = []
         """What the user should hear, though it stops nothing."""
         runs = [Run(*run) for answer in answers for run in answer[1]]
@@ -102,6 +102,11 @@ class Survey:
             part: readers + [each.rank for each in self._holdings[found.save, part]]
             for part, readers in found.readers.items()
         }
+
+    def delete_damaged(self) -> None:
+        for rank, file, _ in self._damaged:
+            if rank == self._coordinator.rank:
+                (self._folder.path / file.name).unlink(missing_ok=True)
 
     def _choose_job(self) -> tuple[str | None, str | None]:
         """A host may bring a folder of the same name from another job."""
@@ -213,13 +218,13 @@ class Survey:
         """The node's other ranks see the same file."""
         copies = self._holdings[bad.file.save, bad.file.checksum]
         if bad in copies:
-            self.damaged.append(bad)
+            self._damaged.append(bad)
         node = self.nodes[bad.rank]
         copies[:] = [c for c in copies if (c.file, self.nodes[c.rank]) != (bad.file, node)]
 
     def _damage(self, outcome: str) -> list[str]:
-        files = (f"{self._folder.path / f.name} on {self.nodes[r]}" for r, f, _ in self.damaged)
-        return [f"Corrupt or truncated: {some(files)}. {outcome}".strip()] if self.damaged else []
+        files = (f"{self._folder.path / f.name} on {self.nodes[r]}" for r, f, _ in self._damaged)
+        return [f"Corrupt or truncated: {some(files)}. {outcome}".strip()] if self._damaged else []
 
 
 def _describe_loss(record: Record, missing: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ import torch
 
 from .._coordinator import Coordinator
 from .._planner.boxes import ceil_div
-from .checksum import BLOCK_BYTES, checksum
+from .checksum import checksum
 from .files import Folder, Mapped, Run, Save, Stored
 from .parts import Layout, Packer, Part
 from .peers import Nodes, Peers
@@ -22,6 +22,9 @@ from .record import Record, checksum_of
 from .staging import Staging
 from .survey import Found
 from .votes import SnapshotError, explain
+
+# Sizes are rounded up, so that a file still fits when a plain value has grown a little.
+_PAGE_BYTES = 4096
 
 
 class Writer:
@@ -34,6 +37,8 @@ class Writer:
         self._rank = coordinator.rank
         self._packer, self._staging = Packer(coordinator.global_ranks), Staging(overlap)
         self.peers = Peers(coordinator, nodes)
+        self.inherited: Save | None = None
+        """The step of an earlier run that stays until this run has a whole one."""
         self._whole: tuple[int, Save] | None = None  # The last step saved or restored.
         self.serial = 0
         self._failure: str | None = None
@@ -69,9 +74,9 @@ class Writer:
     def reserve(self, leaves: Mapping[str, Any]) -> list[tuple[Part, Mapped]]:
         parts = self._packer.split(leaves)
         self._folder.require_newest(self._run)
-        if self._kept and not self._has_pruned:
-            self._folder.prune(self._run)
-            self._has_pruned = True
+        if not self._has_pruned:
+            self._folder.prune(self._run, None if self._kept else self.inherited)
+            self._has_pruned = bool(self._kept)
         if self._other_record is not None:
             self._other_record.unlink(missing_ok=True)
         self._others = [file for file in self._others if file.withdraw()]
@@ -88,10 +93,14 @@ class Writer:
         work = partial(self._in_background, step, Save(*self._run, serial), files, error)
         self.peers.run_in_background(self._folder.path, work)
 
+    def inherit(self, found: Found) -> None:
+        """Continue from an earlier run's step."""
+        self.inherited, self._whole = found.save, (found.record.step, found.save)
+
     def recopy(self, found: Found, holders: Mapping[str, Sequence[int]]) -> str | None:
-        """Give an earlier run's step all its copies. Returns why that failed. Collective."""
-        self._whole = found.record.step, found.save
+        """Give the inherited step all its copies. Returns why that failed. Collective."""
         try:
+            self.peers.vote(lambda: self._folder.prune(self._run, self.inherited))
             self._copy_parts(found.save, found.record, holders, found.parts)
         except SnapshotError as error:
             return str(error)
@@ -99,8 +108,13 @@ class Writer:
             for file in self._others:
                 if file.path.suffix == ".partial":
                     file.delete()
-            self._others, self._other_record = [], None  # They must not be reused.
+            self._others = []  # They must not be reused.
         return None
+
+    def write_record(self, save: Save, record: Record) -> Path:
+        self._folder.require_newest(self._run)
+        content = record.encode()
+        return self._folder.write(Stored(save, checksum_of(content), self._rank, "record"), content)
 
     def _copy_parts(
         self,
@@ -108,8 +122,8 @@ class Writer:
         record: Record,
         holders: Mapping[str, Sequence[int]],
         held: Mapping[str, Mapped],
-    ) -> tuple[list[Mapped], Path]:
-        """Give each part its copies, then write the record. Returns the new files. Collective."""
+    ) -> list[Mapped]:
+        """Give each part its copies. Returns the new files. Collective."""
         copies = self.nodes.missing_copies(holders)
         wanted = [each.part for each in copies if each.receiver == self._rank]
         received: dict[str, Mapped] = {}
@@ -125,17 +139,10 @@ class Writer:
             for part, file in received.items():
                 file.publish(Stored(save, part, self._rank, "part"))
 
-        def commit() -> Path:
-            self._folder.require_newest(self._run)
-            content = record.encode()
-            stored = Stored(save, checksum_of(content), self._rank, "record")
-            self._other_record = self._folder.write(stored, content)
-            return self._other_record
-
         self.peers.vote(allocate)
         self.peers.move(copies, {part: file.bytes for part, file in {**held, **received}.items()})
         self.peers.vote(publish)
-        return list(received.values()), self.peers.vote(commit)
+        return list(received.values())
 
     def _in_background(self, step: int, save: Save, files: list[Mapped], error: str | None) -> None:
         try:
@@ -171,13 +178,19 @@ class Writer:
         # A later step is of a timeline that the job has left.
         previous = self._whole[1] if self._whole and self._whole[0] <= step else None
         record = Record(step, previous, list(self.nodes.names), ranks, sizes)
-        received, path = self._copy_parts(save, record, holders, held)
+        received = self._copy_parts(save, record, holders, held)
+
+        def commit() -> Path:
+            self._other_record = self.write_record(save, record)  # In case another rank fails.
+            return self._other_record
+
+        path = self.peers.vote(commit)
         self._others, self._other_record = self._kept, self._kept_record
         self._kept, self._kept_record, self._whole = files + received, path, (step, save)
 
     @torch.inference_mode()
     def _file_for(self, layout: Layout) -> Mapped:
-        nbytes = ceil_div(layout.nbytes, BLOCK_BYTES) * BLOCK_BYTES
+        nbytes = ceil_div(layout.nbytes, _PAGE_BYTES) * _PAGE_BYTES
         file = self._take(self._run, nbytes, layout.header)
         if file.header != layout.header:
             # Equal contents must give equal files, so nothing may be left between the tensors.
