@@ -52,6 +52,7 @@ class _Layer(nn.Module):
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.o_proj(mixed.transpose(0, 1).flatten(1))
         normed = self.post_attention_layernorm(x)
-        gated: torch.Tensor = functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
-        x = x + self.down_proj(gated)
-        return x
+        update: torch.Tensor = self.down_proj(
+            functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
+        )
+        return x + update

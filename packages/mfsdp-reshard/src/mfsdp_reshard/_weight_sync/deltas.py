@@ -93,17 +93,18 @@ def _runs(header: Sequence[int]) -> Iterator[tuple[int, int, bool]]:
 
 
 def checksums(parts: Sequence[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
-    """The sums of the rows and of the columns of each part's bytes, laid out as a wide table.
+    """The column sums of each part's bytes, laid out as a table, and the bytes that are left over.
 
-    A tensor's version counter will not do: it misses writes through `.data`, which servers make.
+    The table's width is a prime, so rows or columns that trade places land in other sums. A
+    tensor's version counter will not do: it misses writes through `.data`, which servers make.
     """
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for part in parts:
         words = _as_int64(part)
-        rows = len(words) // _CHECKSUM_COLUMNS
-        table = words[: rows * _CHECKSUM_COLUMNS].view(rows, _CHECKSUM_COLUMNS)
-        found = [table.sum(0), table.sum(1)] if rows else []
-        sums.setdefault(part.device, []).extend([*found, words[table.numel() :].clone()])
+        found = sums.setdefault(part.device, [])
+        if rows := words.numel() // _CHECKSUM_COLUMNS:
+            found.append(words.as_strided([rows, _CHECKSUM_COLUMNS], [_CHECKSUM_COLUMNS, 1]).sum(0))
+        found.append(words[rows * _CHECKSUM_COLUMNS :].clone())
     return {device: torch.cat(each) for device, each in sums.items()}
 
 
@@ -115,7 +116,7 @@ def are_equal(
 
 def _as_int64(part: torch.Tensor) -> torch.Tensor:
     flat = part.resolve_conj().resolve_neg().contiguous().as_strided([part.numel()], [1])
-    content = flat.view(torch.uint8)
-    if len(content) % 8 or content.storage_offset() % 8 or content.data_ptr() % 8:
-        content = torch.cat([content, content.new_zeros(-len(content) % 8)])
-    return content.view(torch.int64)
+    if flat.nbytes % 8 or flat.storage_offset() * flat.itemsize % 8 or flat.data_ptr() % 8:
+        content = flat.view(torch.uint8)
+        flat = torch.cat([content, content.new_zeros(-flat.nbytes % 8)])
+    return flat.view(torch.int64)

@@ -10,7 +10,7 @@ from .. import _compat as compat
 from .._errors import name_ranks
 
 SILENCE_SECONDS = 10.0
-_BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5
 
 
 class Heartbeat:
@@ -41,10 +41,11 @@ class Heartbeat:
     def stop(self) -> None:
         self._stopped.set()
         for thread in set(self._threads) - {threading.current_thread()}:
-            thread.join(_BEAT_SECONDS)
+            thread.join(BEAT_SECONDS)
 
     def _silent(self) -> str:
-        return "rank 0" if self._unanswered * _BEAT_SECONDS > SILENCE_SECONDS else self._verdict
+        is_store_silent = self._unanswered * BEAT_SECONDS > SILENCE_SECONDS
+        return self._verdict or ("rank 0" if is_store_silent else "")
 
     def _beat(self, store: compat.Store) -> None:
         keys = [f"beats/{rank}" for rank in range(self._size)]
@@ -53,21 +54,23 @@ class Heartbeat:
         with contextlib.suppress(RuntimeError):  # The store is gone, so the silence goes on.
             for key in keys if self._rank == 0 else ():
                 store.add(key, 0)
-            while not self._stopped.is_set():
+            while not self._stopped.is_set() and not store.check(["ended"]):
                 store.add(keys[self._rank], 1)
                 if self._rank == 0:
                     before, counts = counts, store.multi_get(keys)
                     pairs = zip(missed, before, counts, strict=True)
                     missed = [n + 1 if old == new else 0 for n, old, new in pairs]
-                    limit = SILENCE_SECONDS / _BEAT_SECONDS
+                    limit = SILENCE_SECONDS / BEAT_SECONDS
                     store.set("silent", name_ranks(r for r, n in enumerate(missed) if n > limit))
                 if store.check(["silent"]):
                     self._verdict = store.get("silent").decode()
                 self._unanswered = 0
-                self._stopped.wait(_BEAT_SECONDS)
+                self._stopped.wait(BEAT_SECONDS)
+            if self._rank == 0:
+                store.set("ended", "yes")
 
     def _watch(self) -> None:
-        while not self._stopped.wait(_BEAT_SECONDS):
+        while not self._stopped.wait(BEAT_SECONDS):
             self._unanswered += 1
             if self._silent():
                 self._interrupt()

@@ -12,17 +12,23 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
+from mfsdp_comm import CommunicationError
+from mfsdp_comm.control import call_store
 
 from .. import _compat as compat
 from .._errors import LayoutError, ReshardError
 from .bridge import Terms
 from .heartbeat import SILENCE_SECONDS
 
+T = TypeVar("T")
+
 _PROTOCOL = 1
+_STORE_ERRORS = (dist.DistError, CommunicationError)
 POLL_SECONDS = 0.05
 _SIGN_OF_LIFE_SECONDS = 2.0
 
@@ -54,7 +60,7 @@ class Address:
         return self._store(is_master=True, master_listen_fd=listener.detach())
 
     def connect(self) -> compat.Store:
-        return self._store()
+        return _in_time(self._store)
 
     def is_open(self) -> bool:
         """Asking first spares the log the store's warnings at each attempt to connect."""
@@ -116,7 +122,7 @@ class Host:
 
 
 class Guest:
-    """The server's first rank."""
+    """The server's first rank. It limits its calls to the store in time, as torch does not."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -128,14 +134,14 @@ class Guest:
         if terms is None or self._store is None:
             return self._address.is_open()
         try:
-            return self._store.add(f"{terms.ticket}/runs", 0) > self._runs
-        except dist.DistError:
+            return _in_time(self._store.add, f"{terms.ticket}/runs", 0) > self._runs
+        except _STORE_ERRORS:
             return True
 
     def try_to_meet(self, own: dict[str, Any]) -> Terms | None:
         try:
             return self._ask(own)
-        except dist.DistError:  # The trainer has gone, and another may come.
+        except _STORE_ERRORS:  # The trainer has gone, and another may come.
             self.forget()
             return None
 
@@ -150,20 +156,25 @@ class Guest:
             if not self._address.is_open():
                 return None
             self._store = self._address.connect()
-            self._ticket = self._store.add("tickets", 1)
-            self._store.set(f"{self._ticket}/server", json.dumps(own))
+            self._ticket = _in_time(self._store.add, "tickets", 1)
+            _in_time(self._store.set, f"{self._ticket}/server", json.dumps(own))
         store, ticket = self._store, self._ticket
-        store.add(f"{ticket}/waiting", 1)
-        if store.check([f"{ticket}/trainer"]):
-            if _is_confirmed(store, ticket, "confirmed"):
-                return _terms(ticket, json.loads(store.get(f"{ticket}/trainer")), own)
+        _in_time(store.add, f"{ticket}/waiting", 1)
+        is_overtaken = _in_time(store.add, "tickets", 0) > ticket
+        if _in_time(store.check, [f"{ticket}/trainer"]):
+            if _in_time(_is_confirmed, store, ticket, "confirmed"):
+                return _terms(ticket, json.loads(_in_time(store.get, f"{ticket}/trainer")), own)
             self.forget()
-        elif store.add("tickets", 0) > ticket:
+        elif is_overtaken:
             raise ReshardError(
-                f"Another server has come to {self._address.text}. Give each "
-                "server job a WeightSync and an address of its own."
+                f"Another server has come to {self._address.text}. Give each server job a "
+                "WeightSync and an address of its own."
             )
         return None
+
+
+def _in_time(call: Callable[..., T], *arguments: Any) -> T:
+    return call_store(partial(call, *arguments), SILENCE_SECONDS)
 
 
 def _is_confirmed(store: compat.Store, ticket: int, word: str) -> bool:

@@ -9,6 +9,7 @@ from .. import _compat as compat
 from .._coordinator import Coordinator
 from .._errors import LayoutError, ReshardError, reason_for
 from .bridge import Bridge, Terms
+from .heartbeat import BEAT_SECONDS
 from .meeting import POLL_SECONDS, Address, Guest, Host, offer
 
 T = TypeVar("T")
@@ -58,7 +59,10 @@ class OtherJob:
             bridge.close()
 
     def close(self) -> None:
+        has_clients = self._bridge is not None and isinstance(self._speaker, Host)
         self.disconnect()
+        if has_clients:  # Torch logs a stack trace for a heartbeat that finds the store gone.
+            time.sleep(1.5 * BEAT_SECONDS)
         self._speaker = None
 
     def _meet(self, home: Coordinator) -> None:
@@ -103,7 +107,8 @@ class OtherJob:
             ]
             _, answers = home.poll("finishing a weight sync", lambda: (None, own))
             if faults := sorted(filter(None, answers), key=lambda fault: fault[0]):
-                raise self._error(*faults[0], terms) from failure
+                is_refusal, reason = faults[0]
+                raise self._error(is_refusal, reason, terms) from failure
         finally:
             del failure  # Its traceback holds this frame, and the caller's tensors.
         kept: T = result

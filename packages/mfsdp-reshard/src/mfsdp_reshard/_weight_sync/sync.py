@@ -173,7 +173,7 @@ class WeightSync:
             return self._other_job is None or self._other_job.is_ready(home)
 
     def close(self) -> None:
-        """Free the memory for deltas, and the address. It waits for no rank."""
+        """Free the memory for deltas, and the address. Not collective."""
         self._is_closed, self._route = True, None
         if self._other_job is not None:
             self._other_job.close()
