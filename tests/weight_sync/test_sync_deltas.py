@@ -1,6 +1,7 @@
 """Deltas give the bits of a full transfer, and the report counts what they send."""
 
 import contextlib
+import gc
 from unittest import mock
 
 import pytest
@@ -186,3 +187,30 @@ def test_scalars_integers_and_strided_destinations():
     for step in range(3):
         sync.run(source and weights(step), destination)
         assert_holds(destination, weights(step))
+
+
+SLACK = 1 << 16  # For the control group's messages.
+
+
+def live_bytes():
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    storages = [each.untyped_storage() for each in tensors if each.is_cpu]
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+@on_ranks(4)
+def test_deltas_keep_the_memory_that_the_manual_states():
+    weights = random({"w": (2048, 1024)})
+    source, destination = apart(weights)
+    destination = {name: each.bfloat16() for name, each in destination.items()}
+    # The first run leaves the group's connections and the tensors' metadata behind.
+    for _ in range(2):
+        WeightSync(source, destination, deltas=True).run(source, destination)
+    before = live_bytes()
+    sync = WeightSync(source, destination, deltas=True)
+    sent = sync.run(source, destination).bytes_sent[dist.get_rank()]
+    checksums = 16384 * len(destination)
+    assert live_bytes() - before == pytest.approx(sent, abs=checksums + SLACK)
+    sync.close()
+    assert live_bytes() - before < SLACK
