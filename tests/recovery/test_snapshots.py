@@ -1,6 +1,7 @@
 """What `Snapshots` takes, and that a restored job goes on as an unsharded run would."""
 
 import collections
+import json
 import random
 import threading
 from unittest import mock
@@ -10,6 +11,7 @@ import pytest
 import snapshot_jobs as jobs
 import torch
 import torch.distributed as dist
+from bench_commands import output_of, run_under_torchrun
 from mfsdp_comm.testing import ranks
 from mfsdp_reshard import SnapshotError, Snapshots
 from mfsdp_reshard._snapshots import writer
@@ -394,3 +396,12 @@ def test_the_checksum_finds_flips_swaps_and_cuts():
     signs[far // 2 :].neg_()
     seen.add(checksum(signs.view(torch.uint8)))
     assert len(seen) == 3 + len(flips) + 3 + 2
+
+
+def test_the_benchmark_runs_and_checks_its_values():
+    line = "mfsdp-reshard bench --case snapshots --shrink 32 --repeats 1 --json"
+    result = json.loads(output_of(run_under_torchrun(line)))["snapshots"]
+    assert {"plain copy", "save", "dcp.async_save", "restore", "dcp.load"} < {
+        *result["milliseconds"]
+    }
+    assert all(result["step_milliseconds"][name] > 0 for name in ("every step", "every tenth"))

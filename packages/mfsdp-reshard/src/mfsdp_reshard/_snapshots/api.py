@@ -154,17 +154,12 @@ class Snapshots:
 
     def _adopt(self, coordinator: Coordinator, survey: Survey, found: Found) -> None:
         """Give the restored step back the copies that it lost, in case another host fails soon."""
-
-        failure, holders = None, survey.holders(found)
+        save, record, holders, failure = found.save, found.record, survey.holders(found), None
         try:
             writer = self._start_run(coordinator, survey)
             writer.inherit(found)
             vote(coordinator, "deleting damaged files", survey.delete_damaged)
-            vote(
-                coordinator,
-                "writing the record",
-                lambda: writer.write_record(found.save, found.record),
-            )
+            vote(coordinator, "writing the record", lambda: writer.write_record(save, record))
             if writer.nodes.missing_copies(holders):
                 with coordinator.abort_on_error(), writer.closing_on_fault():
                     writer.peers.connect(coordinator)
@@ -173,7 +168,7 @@ class Snapshots:
             failure = str(error)
         if failure is not None:
             survey.notes.append(
-                f"Step {found.record.step} was restored, but its lost copies could not be made "
+                f"Step {record.step} was restored, but its lost copies could not be made "
                 f"again: {failure}"
             )
 
