@@ -209,3 +209,4 @@ def test_an_unknown_architecture_is_built_without_the_code_that_it_names(tmp_pat
     report = plan(".", "--world-size 2")
 
     assert report["parameters"] == build("gpt_oss", report).num_parameters()
+    assert "Fused attention is assumed" in report["notes"][0]

@@ -11,6 +11,7 @@ import click
 from click.core import ParameterSource
 
 from ._readers.models import find_config, read_model
+from ._tool.advice import MAX_BLOCKS, MAX_RANKS
 from ._tool.chart import draw_svg, draw_text
 from ._tool.estimate import Estimate
 from ._tool.options import ALL_LINEAR, DTYPE_BYTES, OPTIMIZERS, STRATEGIES, Options, flag
@@ -19,8 +20,6 @@ from ._tool.report import build_report, example_layouts
 from ._tool.text import format_report, printable
 
 _MAX_TEXT_CHARTS = 4
-# The search that --seq-len starts takes time for each rank and for each block.
-_MAX_SEARCHED_RANKS, _MAX_SEARCHED_BLOCKS = 1 << 16, 1_000
 # Options that mean nothing without another.
 _NEEDS = {
     "micro_batch": "seq_len",
@@ -128,8 +127,8 @@ def _check(options: Options, given: Sequence[str]) -> None:
             raise click.UsageError(f"{flag(name)} has no effect without {flag(needed)}. Add that.")
     if (gib := options.device_gib) is not None and not 0 < gib < 2**33:
         raise click.UsageError(f"--device-gib must be a positive amount of memory, not {gib}.")
-    if options.seq_len and options.world_size > _MAX_SEARCHED_RANKS:
-        raise click.UsageError(f"With --seq-len, the limit is {_MAX_SEARCHED_RANKS:,} ranks.")
+    if options.seq_len and options.world_size > MAX_RANKS:
+        raise click.UsageError(f"With --seq-len, the limit is {MAX_RANKS:,} ranks.")
     if problem := options.contradiction():
         raise ValueError(problem)
 
@@ -138,11 +137,13 @@ def _estimate(path: Path, options: Options) -> tuple[Estimate, tuple[str, ...]]:
     shapes, notes = read_model(path)
     config = find_config(path) if options.seq_len or options.tensor_parallel > 1 else {}
     model = Model(shapes, config, options)
-    if options.seq_len and len(model.blocks) > _MAX_SEARCHED_BLOCKS:
-        raise ValueError(f"With --seq-len, the limit is {_MAX_SEARCHED_BLOCKS:,} blocks.")
+    if options.seq_len and len(model.blocks) > MAX_BLOCKS:
+        raise ValueError(f"With --seq-len, the limit is {MAX_BLOCKS:,} blocks.")
     estimate = Estimate(model, options)
     if options.seq_len and len(estimate.activations.blocks) < len(model.blocks):
         notes += ("Activations are counted for text alone, not for images or audio.",)
+    if options.seq_len and config.get("model_type") == "gpt_oss":
+        notes += ("Fused attention is assumed. gpt-oss's default is eager, which needs far more.",)
     return estimate, notes
 
 

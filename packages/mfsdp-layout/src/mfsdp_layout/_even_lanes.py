@@ -22,7 +22,7 @@ _MIN_SAVING_FRACTION = 100
 _MAX_SUBSETS = 32
 _BASE_BUDGET = 12_000
 _BUDGET_PER_TENSOR = 8
-_MOST_LANES = 6  # to get under a limit
+MOST_LANES = 6  # to get under a limit
 
 
 def plan_even_lanes(
@@ -39,7 +39,7 @@ def plan_even_lanes(
     best = [single]
     for count in range(2, len(items) + 1):
         size = _size(best)
-        if count > (max_lanes if size <= limit else _MOST_LANES):
+        if count > (max_lanes if size <= limit else MOST_LANES):
             break
         price = max(ceil_div(MIN_SAVING, world_size), size // _MIN_SAVING_FRACTION)
         found = _best_lanes(items, world_size, count, Budget(allowance), size - price + 1)

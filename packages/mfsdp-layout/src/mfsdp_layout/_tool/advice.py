@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .._even_lanes import MOST_LANES
 from .estimate import Estimate
 from .options import STRATEGIES, Options
 
@@ -16,7 +17,8 @@ _SOME_PADDING = 0.02
 _MOST_DOUBLINGS = 4  # of the world size
 # Dealing out whole tensors takes a step for each unit on each rank.
 _MOST_OWNER_STEPS = 2**17
-_MOST_RANKS = 2**16
+# The search takes time for each rank and for each block.
+MAX_RANKS, MAX_BLOCKS = 2**16, 1_000
 
 
 class Choice(NamedTuple):
@@ -91,7 +93,7 @@ def _against_padding(given: Estimate) -> list[Choice]:
     ladders: list[list[Changes]] = [
         [{"cut_experts": True}],
         [{"whole_tensors": True}],
-        [{"max_lanes": lanes} for lanes in range((options.max_lanes or 2) + 1, 7)],
+        [{"max_lanes": lanes} for lanes in range((options.max_lanes or 2) + 1, MOST_LANES + 1)],
         [{"block_size": (options.block_size or 0) >> shift} for shift in range(1, 8)],
         [{"replicas": count} for count in _replica_counts(options) if count > options.replicas],
     ]
@@ -140,7 +142,7 @@ def _pruned(given: Estimate, choice: Choice) -> Choice:
 
 def _more_ranks(given: Estimate) -> Iterator[Choice]:
     sizes = [given.options.world_size << shift for shift in range(1, _MOST_DOUBLINGS + 1)]
-    choices = _choices(given, ({"world_size": size} for size in sizes if size <= _MOST_RANKS))
+    choices = _choices(given, ({"world_size": size} for size in sizes if size <= MAX_RANKS))
     return itertools.islice((each for each in choices if each.estimate.fits), 1)
 
 
