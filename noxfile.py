@@ -52,6 +52,7 @@ END_TO_END = [
             "huggingface_saves",
             "manual_commands",
             "manual_python",
+            "plan_with_transformers",
             "reshard_two_hosts",
             "two_hosts",
         )
