@@ -5,8 +5,6 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 ROOT = Path(__file__).resolve().parents[1]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # The one that the examples name.
 PAGES = [
@@ -30,6 +28,8 @@ class Block(NamedTuple):
 
     def run(self, names, **strings):
         """Run Python with `names` and torch in scope, and some of its strings replaced."""
+        import torch  # Here, because the checks of the text do without it.
+
         text = self.text
         for old, new in strings.items():
             text = text.replace(f'"{old}"', repr(new))
