@@ -124,6 +124,8 @@ def odd_tensors():
     for cap in (512, 2**26):
         destination = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in fulls.items()}
         destination["leaf"] = torch.nn.Parameter(destination["leaf"])
+        if cap == 512:
+            destination["conjugate"] = destination["conjugate"].conj()
         gaps = torch.zeros(1200)
         destination["every other"] = gaps[::2]
         with torch.inference_mode():

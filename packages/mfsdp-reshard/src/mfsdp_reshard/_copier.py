@@ -1,6 +1,6 @@
 """A rank's local copies: into messages, out of them, and from its source to its destination."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -47,7 +47,7 @@ class Copier:
     def unpack(self, message: Message, buffer: torch.Tensor) -> None:
         for segment in message.segments:
             views = self._views(segment.origin, segment.box)
-            compat.copy_each(views, _staged(segment, buffer).unbind())
+            self._write(views, _staged(segment, buffer).unbind())
 
     def keep(self, keeps: list[LocalCopy], advance: Callable[[int], None]) -> None:
         for keep in keeps:
@@ -56,8 +56,15 @@ class Copier:
                 pairs = [pair for pair in zip(new, old, strict=True) if not same_view(*pair)]
                 new, old = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
             if new:
-                compat.copy_each(new, old)
+                self._write(new, old)
             advance(keep.nbytes)
+
+    def _write(self, views: list[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+        if self._destination.has_lazy_parts:  # `copy_each` cannot write those.
+            for view, value in zip(views, values, strict=True):
+                view.copy_(value)
+        else:
+            compat.copy_each(views, list(values))
 
     def _views(self, origin: LocalBox, box: Box) -> list[torch.Tensor]:
         return self._side(origin).views(origin, box)

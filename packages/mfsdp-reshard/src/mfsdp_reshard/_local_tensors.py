@@ -54,6 +54,11 @@ class LocalTensors:
     def devices(self) -> set[torch.device]:
         return {part.device for part in self.parts}
 
+    @cached_property
+    def has_lazy_parts(self) -> bool:
+        """Whether any is conjugated or negated by a flag, and not in memory."""
+        return any(part.is_conj() or part.is_neg() for part in self.parts)
+
     def meta(self, position: int) -> TensorMetadata | None:
         return self.manifest.metas[self.manifest.index[position]]
 
