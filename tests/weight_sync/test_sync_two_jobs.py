@@ -41,9 +41,9 @@ def served(seed):
     return fused(weights(seed), dist.get_rank(), dist.get_world_size(), 2, 40)
 
 
-def make_trainer(address, **options):
+def make_trainer(address, deltas=True, **options):
     here.destination = None
-    here.sync = WeightSync(sharded(weights(0)), {}, deltas=True, address=address, **options)
+    here.sync = WeightSync(sharded(weights(0)), {}, deltas=deltas, address=address, **options)
 
 
 def make_server(address, **options):
@@ -124,9 +124,9 @@ def jobs(pools):
     trainer, server = pools
     address = free_address()
 
-    def connect(**options):
+    def connect(deltas=True, **options):
         serving = beside(server.run, start_and_run, make_server, address, 0, **options)
-        (dense, _) = trainer.run(start_and_run, make_trainer, address, 0)
+        (dense, _) = trainer.run(start_and_run, make_trainer, address, 0, deltas=deltas)
         assert serving.result() == [1, 1]
         return dense
 
@@ -147,9 +147,11 @@ def test_two_worlds_meet_and_stay_usable(jobs):
     jobs.server.run(assert_world_works)
 
 
-@pytest.mark.parametrize("when", ["between runs", "in a run"])
-def test_a_dead_server_costs_one_error_and_may_rejoin(jobs, when):
-    dense = jobs.connect()
+@pytest.mark.parametrize(
+    "when, deltas", [("between runs", True), ("in a run", True), ("in a run", False)]
+)
+def test_a_dead_server_costs_one_error_and_may_rejoin(jobs, when, deltas):
+    dense = jobs.connect(deltas)
     if when == "between runs":
         jobs.server.close()
     else:
@@ -248,6 +250,19 @@ def test_a_bad_map_is_refused_in_both_jobs(jobs):
     jobs.trainer.run(*refusal, make_trainer, jobs.address)
     serving.result()
     jobs.connect()
+
+
+def test_a_bad_server_does_not_keep_a_good_one_from_rejoining(jobs):
+    jobs.connect()
+    jobs.server.run(close)
+    jobs.trainer.run(fail_to_run, 1, "closed|Lost")
+    refusal = (expect, LayoutError, "'embed_tokens.weight' in the destination has shape")
+    serving = beside(jobs.server.run, *refusal, make_server, jobs.address, padded=[])
+    jobs.trainer.run(*refusal, run, 1)
+    serving.result()
+    serving = beside(jobs.server.run, start_and_run, make_server, jobs.address, 1)
+    jobs.trainer.run(run, 1)
+    assert serving.result() == [2, 2]
 
 
 def test_nobody_comes(jobs):

@@ -52,7 +52,6 @@ class _Layer(nn.Module):
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + self.o_proj(mixed.transpose(0, 1).flatten(1))
         normed = self.post_attention_layernorm(x)
-        update: torch.Tensor = self.down_proj(
-            functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
-        )
-        return x + update
+        gated = functional.silu(self.gate_proj(normed)) * self.up_proj(normed)
+        output: torch.Tensor = x + self.down_proj(gated)
+        return output
