@@ -155,6 +155,7 @@ def _time_loads(
 ) -> dict[str, float]:
     """Like the snapshots, `checkpoint` is in memory."""
     _spread(checkpoint)
+    on_disk = tempfile.TemporaryDirectory()
     expected = [each.clone() for each in training.shards()]
 
     def prepare() -> None:
@@ -164,15 +165,15 @@ def _time_loads(
             raise click.ClickException("The restored state differs from the saved one.")
         for each in shards:
             each.zero_()
-        _drop_from_page_cache(Path(on_disk))
+        _drop_from_page_cache(Path(on_disk.name))
 
     rivals = {
         "restore": lambda: snapshots.restore(training.state),
         "dcp.load": lambda: load(training.state, checkpoint_id=checkpoint),
-        "dcp.load from disk": lambda: load(training.state, checkpoint_id=on_disk),
+        "dcp.load from disk": lambda: load(training.state, checkpoint_id=on_disk.name),
     }
-    with tempfile.TemporaryDirectory() as on_disk:
-        shutil.copytree(checkpoint, on_disk, dirs_exist_ok=True)
+    with on_disk:
+        shutil.copytree(checkpoint, on_disk.name, dirs_exist_ok=True)
         prepare()
         times = _race(rivals, repeats, device, prepare)
     snapshots.restore(training.state)

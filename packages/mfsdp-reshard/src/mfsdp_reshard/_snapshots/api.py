@@ -115,7 +115,7 @@ class Snapshots:
         """Delete the snapshots in every rank's folder, and the folder if that leaves it empty."""
         with self._call() as coordinator:
             stage = "removing snapshots"
-            vote(coordinator, stage, lambda: self._writer and self._writer.close())
+            vote(coordinator, stage, self._writer.close if self._writer else _nothing)
             self._writer = None
             vote(coordinator, stage, lambda: self._folder.prune(None))
             vote(coordinator, stage, self._folder.remove_if_empty)
@@ -128,8 +128,8 @@ class Snapshots:
             yield coordinator
 
     def _raise_failure(self, coordinator: Coordinator) -> None:
-        writer = self._writer
-        vote(coordinator, "waiting for a snapshot", lambda: writer and writer.raise_failure())
+        action = self._writer.raise_failure if self._writer else _nothing
+        vote(coordinator, "waiting for a snapshot", action)
 
     def _survey(self, coordinator: Coordinator) -> Survey:
         _, copies = poll(coordinator, "opening snapshots", lambda: (None, self._copies))
@@ -175,6 +175,10 @@ class Snapshots:
     def _tell(self, coordinator: Coordinator, notes: list[str]) -> None:
         for note in notes if coordinator.rank == 0 else ():
             warnings.warn(note, stacklevel=3)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _as_step(step: Any) -> int:

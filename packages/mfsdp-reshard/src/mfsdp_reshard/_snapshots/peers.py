@@ -103,7 +103,7 @@ class Peers:
         result: Any = None
         try:
             result, shared = action()
-            ballots = [[self.rank, None, shared]]
+            ballots: list[Any] = [[self.rank, None, shared]]
         except Exception as error:
             ballots = [[self.rank, explain(error), None]]
         for child in self._children:

@@ -179,7 +179,8 @@ class Survey:
         Each of a file's `owners` that sees a copy reads it, so that an unchanged layout needs no
         traffic.
         """
-        kept, shared = {}, {}
+        kept: dict[str, Any] = {}
+        shared: dict[str, Any] = {}
         readers: dict[str, list[int]] = {}
         load: Counter[int] = Counter()
 
