@@ -147,6 +147,9 @@ def test_each_kill_costs_at_most_two_steps(seed, lengths, tmp_path):
     # The first kill leaves a snapshot for the others to find.
     for phase in ["step", *chance.sample(PHASES, len(PHASES))]:
         hosts = cluster.place_ranks()
+        if len(kills) == len(PHASES) and {size for _, _, size, _ in kills} == {len(hosts)}:
+            # Chance has kept one size so far, so a host gains or loses a rank.
+            hosts = hosts[1:] if len(hosts) == 4 else [hosts[0], *hosts]
         occurrence = chance.randint(0 if kills else 2, 3) if phase in ("step", "save") else 0
         length = lengths[phase, occurrence] * (2 / len(hosts) if phase == "step" else 1)
         rank = chance.choice([0, *range(len(hosts))])
