@@ -14,7 +14,13 @@ ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / "wheels"
 SITE = ROOT / ".nox" / "gpu"
 # Our own wheels are built on the spot, with hatchling: carried ones could be out of date.
-TOOLS = ["hatchling", "pytest", "pytest-timeout", "safetensors", "click", "tqdm", "chardet"]
+TOOLS = ["hatchling", "pytest", "pytest-timeout", "chardet"]
+TOOLS += [
+    "safetensors",
+    "click",
+    "tqdm",
+    "xxhash",
+]  # What our packages need beside torch and NumPy.
 
 
 def install():

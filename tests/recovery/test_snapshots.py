@@ -380,8 +380,7 @@ def test_the_checksum_finds_flips_swaps_and_cuts():
     far = 2 << 20
     flips = [[(draw.randrange(size), draw.randrange(8))] for _ in range(40)]
     flips += [[(size - 1, 0)], [(0, 0)]]
-    # The last pair, two top bits in one block past the head, is what a sum cannot see.
-    flips += [[(at + byte, 7), (at + byte + 8, 7)] for byte in range(8) for at in (8, far)][:-1]
+    flips += [[(at + byte, 7), (at + byte + 8, 7)] for byte in range(8) for at in (8, far)]
     for places in flips:
         changed = data.clone()
         for at, bit in places:

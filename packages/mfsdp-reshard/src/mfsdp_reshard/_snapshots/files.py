@@ -17,7 +17,8 @@ import torch
 from .votes import SnapshotError
 
 VERSION = 1
-_POPULATE = getattr(mmap, "MAP_POPULATE", 0)  # Linux maps all pages in one call.
+# On Linux this spares a write a fault for each page. Reads are quicker without it.
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _ANY_VERSION = re.compile(r"snapshots-v(\d+)-.*")
 _RUN = re.compile(rf"snapshots-v{VERSION}-(\d+)-([0-9a-f]+)")
 _FILE = re.compile(r"(\d+)-([0-9a-f]{32})-(\d+)\.(part|record)")
@@ -141,7 +142,7 @@ class Folder:
         try:
             with self._explaining(nbytes), open(_create(path), "wb") as file:
                 _reserve(file, nbytes)
-            return Mapped(path)
+            return Mapped(path, _POPULATE)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
@@ -170,10 +171,10 @@ class Folder:
 class Mapped:
     """A file as a tensor of bytes. Renaming the file keeps the mapping, and so its page tables."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flags: int = 0) -> None:
         self.path = path
         with path.open("r+b") as file:
-            memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | _POPULATE)
+            memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | flags)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         self.header = b""
         """That of the part whose layout the file has, if this rank wrote it."""

@@ -108,8 +108,4 @@ def _lay_out(local: LocalTensors, plain: set[str]) -> list[Layout]:
         key = (TENSORS if name in plain else SHARDED, meta.mesh, meta.placements)
         entry = Entry(name, meta.shape, meta.dtype, meta.boxes, meta.mesh)
         groups.setdefault(key, []).append(entry)
-    # Small tensors come first, where the checksum is strongest.
-    return [
-        Layout(kind, sorted(entries, key=lambda each: math.prod(each.shape)))
-        for (kind, _, _), entries in groups.items()
-    ]
+    return [Layout(kind, entries) for (kind, _, _), entries in groups.items()]

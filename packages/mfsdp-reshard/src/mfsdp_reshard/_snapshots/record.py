@@ -1,6 +1,5 @@
 """The file that makes a step count."""
 
-import hashlib
 import json
 from typing import Any, NamedTuple
 
@@ -25,7 +24,3 @@ class Record(NamedTuple):
     def decode(cls, content: str | bytes) -> "Record":
         fields: dict[str, Any] = json.loads(content)
         return cls(**{**fields, "previous": fields["previous"] and Save(*fields["previous"])})
-
-
-def checksum_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]

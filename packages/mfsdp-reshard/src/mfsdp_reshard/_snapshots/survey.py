@@ -11,7 +11,7 @@ from .._errors import name_ranks, some
 from .._transfer import _node_name
 from .checksum import checksum
 from .files import Folder, Mapped, Run, Save, Stored
-from .record import Record, checksum_of
+from .record import Record
 from .votes import SnapshotError, poll
 
 _STAGE = "looking for snapshots"
@@ -141,7 +141,7 @@ class Survey:
 
         def read(file: Stored) -> tuple[None, str] | None:
             content = (self._folder.path / file.name).read_bytes()
-            return (None, content.decode()) if checksum_of(content) == digest else None
+            return (None, content.decode()) if checksum(content) == digest else None
 
         _, shared, _ = self._read(save, {digest: []}, read)
         return Record.decode(shared[digest]) if shared else None

@@ -18,7 +18,7 @@ from .checksum import checksum
 from .files import Folder, Mapped, Run, Save, Stored
 from .parts import Layout, Packer, Part
 from .peers import Nodes, Peers
-from .record import Record, checksum_of
+from .record import Record
 from .staging import Staging
 from .survey import Found
 from .votes import SnapshotError, explain
@@ -114,7 +114,7 @@ class Writer:
     def write_record(self, save: Save, record: Record) -> Path:
         self._folder.require_newest(self._run)
         content = record.encode()
-        return self._folder.write(Stored(save, checksum_of(content), self._rank, "record"), content)
+        return self._folder.write(Stored(save, checksum(content), self._rank, "record"), content)
 
     def _copy_parts(
         self,
