@@ -46,6 +46,9 @@ def test_mixtral_on_64_gpus_is_told_how_to_fit(capsys):
         (QWEN, "--world-size 64 --replicas 8 --device-gib 80", "--spread-optimizer"),
         (QWEN, "--world-size 8 --seq-len 4096 --device-gib 80", "--checkpointing --cpu-offload"),
         (QWEN, "--world-size 8 --device-gib 80", "--cpu-offload"),
+        (QWEN, "--world-size 8 --seq-len 4096 --device-gib 80", "--world-size 32 --checkpointing"),
+        (MIXTRAL, "--world-size 512 --seq-len 1024 --device-gib 8", "--expert-parallel"),
+        (MIXTRAL, "--world-size 512 --expert-parallel 2 --device-gib 5", "--expert-parallel"),
     ],
 )
 def test_each_option_that_is_named_helps_as_much_as_it_says(plan, model, flags, expected):
@@ -99,6 +102,25 @@ def test_nothing_is_recommended_if_nothing_fits(plan):
 
     assert report["recommendation"]["code"] is None
     assert not any(each["fits"] for each in report["remedies"])
+
+
+def test_experts_too_large_to_gather_lead_to_a_recommendation(plan, capsys):
+    flags = "--world-size 512 --seq-len 1024 --device-gib 8"
+    main(["plan", str(MIXTRAL), *flags.split()])
+    cure = capsys.readouterr().out.partition("For a recommendation, add ")[2]
+
+    assert "expert_mesh" in plan(MIXTRAL, f"{flags} {cure}")["recommendation"]["code"]
+
+
+def test_a_recommendation_of_offload_says_what_the_host_needs(capsys):
+    main(["plan", str(QWEN), "--world-size=8", "--seq-len=4096"])
+
+    # An eighth of 72.7 billion parameters, at 16 bytes each.
+    assert "Each rank also keeps 135.48 GiB in the host's memory." in capsys.readouterr().out
+
+
+def test_two_placements_are_a_usage_error():
+    assert main(["plan", str(LLAMA), "--world-size=8", "--block-size=2", "--whole-tensors"]) == 2
 
 
 def test_traffic_of_tensor_and_expert_parallelism_matches_a_count_by_hand(plan):

@@ -53,9 +53,13 @@ def command() -> None:
 
 @command.command()
 @click.argument("model", type=click.Path(path_type=Path))
-@_option("--world-size", type=_COUNT, required=True, help="Ranks in all.")
-@_option("--device-gib", type=float, help="Say whether it fits in this much memory.")
-@_option("--seq-len", type=_count(1 << 27), help="Add activations, traffic and a recommendation.")
+@_option("--world-size", type=_COUNT, required=True, help="All the GPUs, of every replica.")
+@_option("--device-gib", type=float, help="A GPU's memory. Adds whether the model fits.")
+@_option(
+    "--seq-len",
+    type=_count(1 << 27),
+    help="Tokens in a sequence. Adds activations, traffic, and a recommendation with its code.",
+)
 @_option("--micro-batch", type=_COUNT, default=1, help="Sequences in one forward on one rank.")
 @_option("--accumulate", type=_COUNT, default=1, help="Micro-batches in one optimizer step.")
 @_option("--checkpointing/--no-checkpointing", help="Recompute each block in backward.")
@@ -70,14 +74,35 @@ def command() -> None:
 )
 @_option("--gpus-per-node", type=_COUNT, default=8, help="GPUs that share NVLink.")
 @_option("--network-gbit", type=_COUNT, default=400, help="Gbit/s between nodes, for each GPU.")
-@_option("--master-dtype", type=_DTYPE, default="float32", help="Of shards and their state.")
-@_option("--compute-dtype", type=_DTYPE, default="bfloat16", help="Of gathered weights.")
-@_option("--reduce-dtype", type=_DTYPE, help="Of reductions.  [default: the compute dtype]")
-@_option("--optimizer", type=click.Choice(OPTIMIZERS), default="adamw")
+@_option(
+    "--master-dtype",
+    type=_DTYPE,
+    default="float32",
+    help="The dtype of shards and optimizer state.",
+)
+@_option("--compute-dtype", type=_DTYPE, default="bfloat16", help="The dtype of gathered weights.")
+@_option(
+    "--reduce-dtype", type=_DTYPE, help="The dtype of reductions.  [default: the compute dtype]"
+)
+@_option(
+    "--optimizer",
+    type=click.Choice(OPTIMIZERS),
+    default="adamw",
+    help="Whose state to count. momentum is SGD with momentum.",
+)
 @_option("--lora-rank", type=_COUNT, help="Train only LoRA adapters of this rank.")
 @_option("--lora-targets", default=ALL_LINEAR, help="The adapted modules, such as q_proj,v_proj.")
-@_option("--frozen-dtype", type=_DTYPE, help="Of LoRA's base.  [default: the compute dtype]")
-@_option("--strategy", type=click.Choice(STRATEGIES), default="zero3")
+@_option(
+    "--frozen-dtype",
+    type=_DTYPE,
+    help="The dtype of the model under LoRA's adapters.  [default: the compute dtype]",
+)
+@_option(
+    "--strategy",
+    type=click.Choice(STRATEGIES),
+    default="zero3",
+    help="zero2 keeps the weights gathered, and zero1 also keeps the gradients whole.",
+)
 @_option("--replicas", type=_COUNT, default=1, help="Copies of the model (HSDP).")
 @_option("--spread-optimizer", is_flag=True, help="Shard optimizer state over replicas too.")
 @_option("--tensor-parallel", type=_COUNT, default=1, help="Ranks that split each matrix.")
@@ -85,8 +110,12 @@ def command() -> None:
 @_option("--block-size", type=_count(), help="Keep blocks of this many rows on one rank.")
 @_option("--whole-tensors", is_flag=True, help="Keep each tensor on one rank.")
 @_option("--cut-experts", is_flag=True, help="Shard stacked experts along dimension 1.")
-@_option("--max-lanes", type=_count(), help="The most buffers per group.  [default: as needed]")
-@_option("--shard-embedding", is_flag=True, help="Make the embedding a unit of its own.")
+@_option(
+    "--max-lanes",
+    type=_count(),
+    help="The most flat buffers for one block. More can save padding.  [default: as needed]",
+)
+@_option("--shard-embedding", is_flag=True, help="Give the embedding its own fully_shard call.")
 @_option("--cpu-offload", is_flag=True, help="Keep shards and optimizer state on the host.")
 @_option("--svg", type=click.Path(path_type=Path), help="Draw the layouts into this file.")
 @_option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
@@ -94,7 +123,12 @@ def plan(model: Path, svg: Path | None, as_json: bool, **values: Any) -> None:
     """Say whether MODEL fits and, given --seq-len, how to shard it.
 
     MODEL is a safetensors file, a sharded index, a folder, a Hugging Face config.json, or a
-    JSON of names and shapes. Only headers are read.
+    JSON of names and shapes. Only headers are read, and nothing is downloaded. For example:
+
+    \b
+        mfsdp-layout plan config.json --world-size 8 --device-gib 80 --seq-len 4096
+
+    The recommendation keeps every option that you give.
     """
     source = click.get_current_context().get_parameter_source
     given = [name for name in values if source(name) is not ParameterSource.DEFAULT]
@@ -129,6 +163,8 @@ def _check(options: Options, given: Sequence[str]) -> None:
         raise click.UsageError(f"--device-gib must be a positive amount of memory, not {gib}.")
     if options.seq_len and options.world_size > MAX_RANKS:
         raise click.UsageError(f"With --seq-len, the limit is {MAX_RANKS:,} ranks.")
+    if options.block_size and options.whole_tensors:  # Scripts expect status 2 for this one.
+        raise click.UsageError(str(options.contradiction()))
     if problem := options.contradiction():
         raise ValueError(problem)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ _LEAST_SAVING = 0.03  # of memory, for an option to be worth naming
 _SAME_SPEED = 1.03  # The model of time cannot tell steps apart that are closer than this.
 _SOME_PADDING = 0.02
 _MOST_DOUBLINGS = 4  # of the world size
+_MOST_DEGREES = 10  # of expert parallelism to try
 # Dealing out whole tensors takes a step for each unit on each rank.
 _MOST_OWNER_STEPS = 2**17
 # The search takes time for each rank and for each block.
@@ -36,7 +38,10 @@ def find_remedies(given: Estimate) -> list[Choice]:
         savings = _savings(given, Choice({}, given))
         remedies += [each for each in savings if each.changes not in named]
         if not any(each.estimate.fits for each in remedies):
-            remedies += [*_combined(given), *_more_ranks(given)]
+            remedies += _combined(given)
+        # Offload is slow, so a larger change is worth naming even where that fits.
+        if not any(each.estimate.fits and "cpu_offload" not in each.changes for each in remedies):
+            remedies += [*_expert_parallelism(given), *_more_ranks(given)]
     return sorted(remedies, key=lambda each: each.estimate.needed)
 
 
@@ -140,9 +145,27 @@ def _pruned(given: Estimate, choice: Choice) -> Choice:
     return choice
 
 
+def _expert_parallelism(given: Estimate) -> Iterator[Choice]:
+    """A block is gathered whole, so only this helps if its experts are too large for a device."""
+    options = given.options
+    if not given.model.has_stacks:
+        return iter(())
+    most = math.gcd(options.shards // options.expert_parallel, *given.model.expert_counts)
+    factors = [each for each in range(2, most + 1) if most % each == 0][:_MOST_DEGREES]
+    return _first_fit(given, [{"expert_parallel": options.expert_parallel * n} for n in factors])
+
+
 def _more_ranks(given: Estimate) -> Iterator[Choice]:
     sizes = [given.options.world_size << shift for shift in range(1, _MOST_DOUBLINGS + 1)]
-    choices = _choices(given, ({"world_size": size} for size in sizes if size <= MAX_RANKS))
+    return _first_fit(given, [{"world_size": size} for size in sizes if size <= MAX_RANKS])
+
+
+def _first_fit(given: Estimate, ladder: list[Changes]) -> Iterator[Choice]:
+    """The first of these changes that fits, with cut experts or checkpointing if it needs them."""
+    extras: list[Changes] = [{}, {"cut_experts": True}]
+    if given.options.seq_len:
+        extras += [each | {"checkpointing": True} for each in extras]
+    choices = _choices(given, (each | extra for each in ladder for extra in extras))
     return itertools.islice((each for each in choices if each.estimate.fits), 1)
 
 

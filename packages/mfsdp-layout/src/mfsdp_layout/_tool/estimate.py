@@ -36,7 +36,9 @@ class Estimate:
             self._per_token = count_activations(model, options)
 
     def under(self, options: Options) -> "Estimate":
-        """For options that leave the model's own parameters and activations as they are."""
+        """For other options, but with the same LoRA and tensor parallelism."""
+        if options.expert_parallel != self.options.expert_parallel:
+            return Estimate(Model(self.model.shapes, self.model.config, options), options)
         return Estimate(self.model, options, self)
 
     @cached_property
@@ -54,6 +56,11 @@ class Estimate:
     def shards(self) -> Shards:
         """On the fullest rank."""
         return self._sharded.fullest
+
+    @property
+    def host_bytes(self) -> int:
+        """What CPU offload keeps in the host's memory for that rank."""
+        return (sum(self.shards) - self.shards.cached_weights) * self.options.cpu_offload
 
     @cached_property
     def padding(self) -> float:

@@ -26,12 +26,12 @@ _REACH_EXPERTS = {ALL_LINEAR, "gate", "gate_proj", "up_proj", "down_proj", "w1",
 
 
 class Model:
-    """A model's units with the options that the search never varies applied to them."""
+    """A model's units, after the options that change the parameters themselves."""
 
     def __init__(
         self, shapes: Mapping[str, Shape], config: Mapping[str, Any], options: Options
     ) -> None:
-        self.config = config
+        self.shapes, self.config = shapes, config
         units = split_into_units(shapes)
         self.embedding = roles.find_embedding(units.get(ROOT, {}))
         self.blocks = [unit for unit in units if unit != ROOT]
@@ -47,8 +47,13 @@ class Model:
         self._check(options)
 
     @functools.cached_property
+    def expert_counts(self) -> set[int]:
+        """How many experts its stacks hold, on one rank of expert parallelism."""
+        return {each.shape[0] for unit in self.units.values() for each in unit if each.is_expert}
+
+    @property
     def has_stacks(self) -> bool:
-        return any(each.is_expert for unit in self.units.values() for each in unit)
+        return bool(self.expert_counts)
 
     @property
     def has_own_embedding(self) -> bool:

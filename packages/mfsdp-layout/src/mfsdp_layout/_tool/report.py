@@ -27,11 +27,10 @@ def build_report(estimate: Estimate, pinned: Collection[str]) -> Report:
         key: sum(group[key] * len(group["units"]) for group in groups)
         for key in ("parameters", "padding", "fsdp2_padding")
     }
-    shards = estimate.shards
     report |= {
         "groups": groups,
         "bytes_per_rank": {**memory._asdict(), "buffers": memory.buffers, "total": memory.total},
-        "host_bytes_per_rank": (sum(shards) - shards.cached_weights) * options.cpu_offload,
+        "host_bytes_per_rank": estimate.host_bytes,
         "device_bytes": options.device_bytes,
         "usable_bytes": options.usable_bytes,
         "fits": estimate.fits,
@@ -112,6 +111,7 @@ def _choice(choice: Choice) -> Report:
     return {
         "flags": as_flags(choice.changes),
         "bytes": estimate.needed,
+        "host_bytes": estimate.host_bytes,
         "padding_share": estimate.padding,
         "fits": estimate.fits,
     }

@@ -18,17 +18,42 @@ _OPTIMIZERS = {
     "momentum": "torch.optim.SGD(model.parameters(), momentum=0.9)",
     "sgd": "torch.optim.SGD(model.parameters())",
 }
+# The job may run on another release than the planner sees, and new ones deprecate the old name.
+_CHECKPOINTING = """\
+if hasattr(model, "activation_checkpointing_enable"):
+    model.activation_checkpointing_enable()
+else:  # An older transformers
+    model.gradient_checkpointing_enable({"use_reentrant": False})"""
 
 
 def write_snippet(model: Model, options: Options) -> str:
-    lines = [*_imports(options), "", *_meshes(options), "options = dict("]
+    lines = [*_imports(options), "", _expectation(options), *_meshes(options), "options = dict("]
     lines += [*(f"    {argument}," for argument in _arguments(options)), ")"]
     if options.checkpointing and model.config:
-        lines.append("model.gradient_checkpointing_enable()")
+        lines.append(_CHECKPOINTING)
     elif options.checkpointing:
         lines.append("# Call each block through torch.utils.checkpoint, with use_reentrant=False.")
     lines += [*_calls(model, options), f"# Then: {_OPTIMIZERS[options.optimizer]}"]
     return "\n".join(lines) + "\n"
+
+
+def _expectation(options: Options) -> str:
+    """transformers loads weights in the files' dtype, which is rarely the one that was planned."""
+    master = _dtype(options.master_dtype)
+    if not options.lora_rank:
+        return f"# Load `model` in {master}, the dtype of its shards."
+    frozen = _dtype(options.frozen_dtype)
+    return f"# `model` comes from get_peft_model, with a {frozen} base and {master} adapters."
+
+
+def _dtype(name: str) -> str:
+    return f"torch.{_TORCH_DTYPES.get(name, name)}"
+
+
+def _literal(text: str) -> str:
+    """In double quotes, like the rest of the code, unless that would need other escapes."""
+    literal = repr(text)
+    return literal if {"'", '"'} & set(text) else f'"{literal[1:-1]}"'
 
 
 def _has_mesh(options: Options) -> bool:
@@ -84,16 +109,14 @@ def _arguments(options: Options) -> Iterator[str]:
         yield "expert_lanes=False"
     if options.cpu_offload:
         yield "offload_policy=CPUOffloadPolicy()"
-    compute, reduce = (
-        _TORCH_DTYPES.get(e, e) for e in (options.compute_dtype, options.reduce_dtype)
-    )
-    yield f"mp_policy=MixedPrecisionPolicy(torch.{compute}, reduce_dtype=torch.{reduce})"
+    compute, reduce = _dtype(options.compute_dtype), _dtype(options.reduce_dtype)
+    yield f"mp_policy=MixedPrecisionPolicy({compute}, reduce_dtype={reduce})"
 
 
 def _calls(model: Model, options: Options) -> Iterator[str]:
     def module(name: str) -> str:
         prefix = "base_model.model." if options.lora_rank else ""  # from `get_peft_model`
-        return f"model.get_submodule({(prefix + name).removesuffix('.')!r})"
+        return f"model.get_submodule({_literal((prefix + name).removesuffix('.'))})"
 
     if options.shard_embedding and model.embedding:
         yield f"fully_shard({module(roles.module_of(model.embedding.name))}, **options)"

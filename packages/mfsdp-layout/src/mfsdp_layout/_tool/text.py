@@ -134,10 +134,14 @@ def _recommendation(report: Report) -> Lines:
     if report["device_bytes"] is None:
         device += " (assumed: pass --device-gib)"
     if best["code"] is None:
-        return [f"No strategy, replicas or placement fits in {device}, even with CPU offload."]
+        lines = [f"No strategy, replicas or placement fits in {device}, even with CPU offload."]
+        if cure := next((each for each in report["remedies"] if each["fits"]), None):
+            lines.append(f"For a recommendation, add {cure['flags']}")
+        return lines
+    host = f" Each rank also keeps {_bytes(best['host_bytes'])} in the host's memory."
     return [
         f"Recommended for {device}: {best['flags'] or 'the options as given'}",
-        f"Its peak is {_bytes(best['bytes'])}.",
+        f"Its peak is {_bytes(best['bytes'])}." + (host if best["host_bytes"] else ""),
         "",
         *best["code"].splitlines(),
     ]
