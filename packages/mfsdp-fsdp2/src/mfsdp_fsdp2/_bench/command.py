@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import click
 from mfsdp_comm.bench_support import Cluster, options
 
-from . import zero3
+from . import flags, zero3
 from .engines import ENGINES, FLOOR, MFSDP, STOCK, ZERO3, Engine
 from .measure import FEWEST_STEPS, SECONDS_PER_WORKLOAD, STEPS_ON_AN_ACCELERATOR, measure
 from .rank import Job
@@ -21,13 +21,7 @@ NO_DEEPSPEED = "DeepSpeed is not installed. Run `pip install deepspeed`, or `./n
 
 
 @click.command()
-@click.option(
-    "--workload",
-    "workload_names",
-    type=click.Choice(list(WORKLOADS)),
-    multiple=True,
-    help="Run only this workload. May be repeated. llama-8b runs only if named.",
-)
+@flags.workloads_option(WORKLOADS)
 @click.option(
     "--engine",
     "engine_names",
@@ -64,9 +58,9 @@ NO_DEEPSPEED = "DeepSpeed is not installed. Run `pip install deepspeed`, or `./n
     help=f"Steps to time, instead of as many as fit in {SECONDS_PER_WORKLOAD} s per workload, "
     f"or {STEPS_ON_AN_ACCELERATOR} on an accelerator.",
 )
-@click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
+@flags.layers_option
 @click.option("--tokens", type=click.IntRange(min=1), help="Change the tokens per rank and step.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
+@flags.json_option
 @click.option("--traceback", "with_trace", is_flag=True, help="Show where a failing rank raised.")
 def bench(
     workload_names: tuple[str, ...],

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import mfsdp_fsdp2
 
+from . import flags
 from .engines import Engine, Trainer, sharding_options, stock_sharder
 from .llama import build_llama
 from .rank import Job, Rank, Step, combine
@@ -149,20 +150,14 @@ def check_losses(workload: Workload, results: list[Result]) -> None:
 
 
 @click.command("bench-muon")
-@click.option(
-    "--workload",
-    "names",
-    type=click.Choice(list(WORKLOADS)),
-    multiple=True,
-    help="Run only this workload. May be repeated. llama-8b runs only if named.",
-)
+@flags.workloads_option(WORKLOADS)
 @options.cpu_or_device_option
 @options.ranks_option
 @click.option("--steps", type=click.IntRange(min=1), default=3, help="Steps to time.")
-@click.option("--layers", type=click.IntRange(min=1), help="Change every workload's depth.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every step's figures.")
+@flags.layers_option
+@flags.json_option
 def bench_muon(
-    names: tuple[str, ...],
+    workload_names: tuple[str, ...],
     device_type: str,
     ranks: int | None,
     steps: int,
@@ -175,7 +170,7 @@ def bench_muon(
     """
     cluster = Cluster(device_type, ranks)
     plans = {}
-    for usual in [WORKLOADS[name] for name in names] or SMALL_WORKLOADS:
+    for usual in [WORKLOADS[name] for name in workload_names] or SMALL_WORKLOADS:
         workload = replace(usual, layers=layers or usual.layers, device=device_type)
         plans[workload] = [Job(engine, workload, None) for engine in ENGINES]
         require_room(plans[workload], cluster, CURE, optimizer_states=1)
