@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from fsdp_harness import Twins, assert_same, batch, seeded, whole
+from fsdp_harness import Twins, seeded, whole
 from mfsdp_comm import open_backend
 from mfsdp_comm.testing import CONTRACT_CHECKS
 from mfsdp_fsdp2 import fully_shard, summary
@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from . import Pages
+from .training import assert_gradients_are_the_plain_models, plain_model
 
 pages = Pages(
     "docs/architecture.md",
@@ -34,17 +35,17 @@ def tensors_end_to_end():
 
 @pages.scene("fully_shard(model, backend=")
 def naming_a_backend():
-    model = seeded()
+    model = plain_model()
     yield {"model": model}
     assert summary(model).backend == "shm"
-    assert_same(model(batch()), seeded()(batch()))
+    assert_gradients_are_the_plain_models(model)
 
 
 @pages.scene("attach(model")
 def attaching():
-    model = seeded()
+    model = plain_model()
     yield {"model": model}
-    assert_same(model(batch()), seeded()(batch()))
+    assert_gradients_are_the_plain_models(model)
 
 
 @pages.scene("mfsdp_fsdp2 import summary")
