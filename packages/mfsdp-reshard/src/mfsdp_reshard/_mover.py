@@ -1,6 +1,5 @@
 """Carries out one rank's schedule."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +9,9 @@ import torch.distributed as dist
 
 from ._coordinator import Coordinator
 from ._copier import Copier
-from ._device_waits import DeviceWaits
 from ._outboxes import Outbox
 from ._planner.schedule import Message, Round, Schedule
+from ._waves import WaveRunner
 
 _WAVES_AHEAD_OF_DEVICE = 4
 
@@ -24,7 +23,6 @@ class _Wave:
     The transport owns the operations' tensors until `works` have been waited for, once.
     """
 
-    phase: int
     operations: list[dist.P2POp] = field(default_factory=list)
     to_unpack: list[tuple[Message, torch.Tensor]] = field(default_factory=list)
     to_fetch: dict[int, Message] = field(default_factory=dict)
@@ -33,17 +31,15 @@ class _Wave:
     nbytes: int = 0
 
 
-class Mover:
+class Mover(WaveRunner[_Wave]):
     """Making one allocates all the memory that `run` needs.
-
-    A rank whose own work fails goes on sending and receiving messages of the right sizes, so that
-    no peer is left waiting, and raises at the end.
 
     To a neighbour that maps its outbox, a rank sends just the message's place there.
     """
 
     def __init__(self, schedule: Schedule, copier: Copier, outbox: Outbox | None) -> None:
-        self._schedule, self._copier, self._outbox = schedule, copier, outbox
+        super().__init__(schedule, copier)
+        self._outbox = outbox
         device = self._device = copier.device
         # A message's slot is free once the wave before the last is unpacked.
         rows, width = schedule.slots, schedule.send_slot_bytes
@@ -55,7 +51,6 @@ class Mover:
         self._readers: dict[int, int] = {}  # The neighbour that each row was last packed for.
         self._kept = self._prepared = 0
         self._rounds = len(schedule.rounds)
-        self._failure: Exception | None = None
 
     @torch.inference_mode()
     def run(
@@ -65,48 +60,14 @@ class Mover:
         advance: Callable[[int], None],
     ) -> None:
         """`advance` is told each number of bytes kept, sent or received."""
-        self._group = coordinator.cpu_group if self._device.type == "cpu" else coordinator.group
         self._coordinator, self._outboxes = coordinator, outboxes
         self._advance = advance
-        flying = _Wave(phase=0)
-        lead = 0 if self._copier.blocks_host else _WAVES_AHEAD_OF_DEVICE
-        waits = self._waits = (
-            None if self._device.type == "cpu" else DeviceWaits(coordinator, self._device, lead)
-        )
-        with coordinator.abort_on_error(), waits.session() if waits else contextlib.nullcontext():
-            for rounds in self._schedule.waves:
-                phase = rounds[0].phase
-                if flying.phase < phase:
-                    # This phase passes on what the last one writes to the destination.
-                    self._land(flying)
-                    self._finish(flying)
-                    flying = _Wave(phase)
-                landed, flying = flying, self._prepare(phase, rounds)
-                self._land(landed)
-                flying.works = dist.batch_isend_irecv(flying.operations)
-                # Unpacking, local copies and packing fill the time that a wave is on the wire.
-                self._finish(landed)
-            self._keep_until(len(self._schedule.keeps))
-            self._land(flying)
-            self._finish(flying)
-        if self._failure is not None:
-            try:
-                raise self._failure
-            finally:
-                self._failure = None  # Its traceback holds this object.
+        self._run_waves(coordinator, 0 if self._copier.blocks_host else _WAVES_AHEAD_OF_DEVICE)
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)  # The vote must see the device's errors.
 
-    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        if self._failure is None:
-            try:
-                return work(*arguments)
-            except Exception as error:
-                self._failure = error
-        return None
-
-    def _prepare(self, phase: int, rounds: list[Round]) -> _Wave:
-        wave = _Wave(phase)
+    def _prepare(self, rounds: list[Round]) -> _Wave:
+        wave = _Wave()
         for _, send, receive in rounds:
             if send:
                 self._add(wave, dist.isend, send, self._outgoing(send))
@@ -150,6 +111,9 @@ class Mover:
             wave.to_unpack.append((message, buffer))
         return buffer
 
+    def _post(self, wave: _Wave) -> None:
+        wave.works = dist.batch_isend_irecv(wave.operations)
+
     def _land(self, wave: _Wave) -> None:
         """In the order of rounds: holding a slot until a later round could deadlock."""
         if self._waits is not None:
@@ -168,6 +132,9 @@ class Mover:
             self._attempt(self._copier.unpack, message, buffer)
         if wave.nbytes:
             self._attempt(self._advance, wave.nbytes)
+
+    def _keep_rest(self) -> None:
+        self._keep_until(len(self._schedule.keeps))
 
     def _keep_until(self, stop: int) -> None:
         self._attempt(self._copier.keep, self._schedule.keeps[self._kept : stop], self._advance)

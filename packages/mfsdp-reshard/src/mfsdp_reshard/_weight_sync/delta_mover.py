@@ -1,6 +1,5 @@
 """Carries out one rank's schedule with deltas. See Note [Deltas]."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,8 @@ import torch.distributed as dist
 
 from .._coordinator import Coordinator
 from .._copier import Copier
-from .._device_waits import DeviceWaits
 from .._planner.schedule import Message, Round, Schedule
+from .._waves import WaveRunner
 from .deltas import WORD, Pieces
 
 _COUNT = torch.int32
@@ -38,14 +37,13 @@ class _Parcel:
 
 @dataclass
 class _Wave:
-    phase: int
     outgoing: list[_Parcel] = field(default_factory=list)
     incoming: list[_Parcel] = field(default_factory=list)
     works: list[Any] = field(default_factory=list)
 
 
-class DeltaMover:
-    """Like `Mover`, it goes on to the end when its own work fails, so that no peer is left waiting.
+class DeltaMover(WaveRunner[_Wave]):
+    """Sends each message as a header and a payload, or with `sends_everything` as it is.
 
     A rank waits for a wave's headers before it posts the wave. That cannot deadlock only if a
     message is in the same wave at both ends, so the schedule must be one for devices.
@@ -54,52 +52,24 @@ class DeltaMover:
     def __init__(
         self, schedule: Schedule, copier: Copier, history: History, sends_everything: bool
     ) -> None:
-        self._schedule, self._copier, self._history = schedule, copier, history
-        self._sends_everything = sends_everything
+        super().__init__(schedule, copier)
+        self._history, self._sends_everything = history, sends_everything
         longest = max((each.words for each in history.pieces.values()), default=0)
         self._scratch = _words(longest, copier.device)
         width = schedule.receive_slot_bytes // WORD.itemsize
         self._slots = [_words(width, copier.device) for _ in range(schedule.slots)]
-        self._failure: Exception | None = None
         self.sent = self.received_within_node = self.received_across_nodes = 0
 
     def run(self, coordinator: Coordinator) -> None:
-        device = self._copier.device
         self._headers_group = coordinator.cpu_group
-        self._group = coordinator.cpu_group if device.type == "cpu" else coordinator.group
         # Encoding waits for the device, so the host must never run ahead of a message.
-        waits = self._waits = None if device.type == "cpu" else DeviceWaits(coordinator, device, 0)
-        flying = _Wave(phase=0)
-        with coordinator.abort_on_error(), waits.session() if waits else contextlib.nullcontext():
-            for rounds in self._schedule.waves:
-                if flying.phase < rounds[0].phase:
-                    # This phase passes on what the last one writes to the destination.
-                    self._land(flying)
-                    self._finish(flying)
-                    flying = _Wave(rounds[0].phase)
-                landed, flying = flying, self._prepare(rounds)
-                self._land(landed)
-                self._post(flying)
-                self._finish(landed)
-            self._attempt(self._copier.keep, self._schedule.keeps, lambda nbytes: None)
-            self._land(flying)
-            self._finish(flying)
-        if self._failure is not None:
-            try:
-                raise self._failure
-            finally:
-                self._failure = None  # Its traceback holds this object.
+        self._run_waves(coordinator, lead=0)
 
-    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        if self._failure is None:
-            try:
-                return work(*arguments)
-            except Exception as error:
-                self._failure = error
-        return None
+    def _keep_rest(self) -> None:
+        self._attempt(self._copier.keep, self._schedule.keeps, lambda nbytes: None)
 
     def _prepare(self, rounds: list[Round]) -> _Wave:
-        wave = _Wave(rounds[0].phase)
+        wave = _Wave()
         for _, send, receive in rounds:
             if send:
                 wave.outgoing.append(self._attempt(self._encode, send) or self._stand_in(send))
