@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm import BlockFP8
 from mfsdp_reshard import WeightSync, transfer
-from sync_harness import assert_same_bits, blank, mesh_of, on_ranks, random, sharded
+from sync_harness import assert_fills, assert_same_bits, blank, mesh_of, on_ranks, random, sharded
 from torch.distributed.tensor import Shard
 
 SHAPES = {"large": (300, 1001), "small": (6, 5), "odd": (3, 3), "empty": (0, 4)}
@@ -187,6 +187,14 @@ def test_scalars_integers_and_strided_destinations():
     for step in range(3):
         sync.run(source and weights(step), destination)
         assert_holds(destination, weights(step))
+
+
+@on_ranks(4)
+def test_tensors_of_one_shape_may_come_from_several_dtypes():
+    dtypes = {"a": torch.bfloat16, "b": torch.float8_e5m2, "c": torch.float32}
+    weights = {n: each.to(dtypes[n]) for n, each in random(dict.fromkeys("abc", (8, 4))).items()}
+    source = weights if dist.get_rank() == 0 else {}
+    assert_fills(source, {name: each.bfloat16() for name, each in weights.items()})
 
 
 SLACK = 1 << 16  # For the control group's messages.

@@ -39,7 +39,8 @@ class Copier:
         for segment in message.segments:
             staged, views = _staged(segment, buffer), self._views(segment.origin, segment.box)
             is_here = self._side(segment.origin).devices == {buffer.device}
-            if is_here and views[0].dtype == staged.dtype and views[0].ndim:
+            # With deltas, one segment may be made from several dtypes.
+            if is_here and views[0].ndim and all(view.dtype == staged.dtype for view in views):
                 torch.cat(views, out=staged.flatten(0, 1))  # Half the time for small tensors.
             else:
                 compat.copy_each(staged.unbind(), views)
