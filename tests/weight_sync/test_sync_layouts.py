@@ -23,6 +23,7 @@ from sync_harness import (
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 EXPERTS = 4
@@ -201,6 +202,24 @@ def test_sources(kind):
     expected = {name: each.bfloat16() for name, each in fused(weights, rank, 4, 2, 40).items()}
     for source in (model.state_dict(), dict(model.named_parameters())):
         assert_fills(source, expected, **vllm_options(rank, 4))
+
+
+@on_ranks(4)
+def test_a_server_under_torchs_tensor_parallelism():
+    """`k` has fewer rows than there are ranks, and `v` is left whole."""
+    shapes = {"q": (6, 8), "k": (6, 2), "v": (6, 2), "o": (8, 6)}
+    server = torch.nn.ModuleDict({name: torch.nn.Linear(*each) for name, each in shapes.items()})
+    shapes = {name: each.shape for name, each in server.state_dict().items()}
+    styles = {"q": ColwiseParallel(), "k": ColwiseParallel(), "o": RowwiseParallel()}
+    parallelize_module(server, mesh_of(), styles)
+    weights = random(shapes)
+    sync = WeightSync(sharded(weights), server.state_dict(), deltas=True, atomic=True)
+    for _ in range(3):
+        for each in weights.values():
+            each[-1] += 1
+        sync.run(sharded(weights), server.state_dict())
+        whole = {n: t if n[0] == "v" else t.full_tensor() for n, t in server.state_dict().items()}
+        assert_same_bits(whole, weights)
 
 
 def quantized(weights, format):

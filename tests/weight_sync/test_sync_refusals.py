@@ -9,6 +9,7 @@ from mfsdp_comm import BlockFP8
 from mfsdp_reshard import LayoutError, ReshardError, TensorParallel, WeightSync
 from sync_harness import (
     FUSED,
+    assert_fills,
     assert_refused,
     assert_same_bits,
     blank,
@@ -125,6 +126,24 @@ def test_tensor_parallel_misfits():
 
 
 @on_ranks(4)
+def test_each_pipeline_stage_needs_every_slice():
+    rank, source = dist.get_rank(), sharded(random({"0.q.w": (8, 4), "1.q.w": (8, 4)}))
+    destination = random({f"{rank // 2}.q.w": (4, 4)})
+    slices = TensorParallel([0, 1, 1, 1][rank], 2, {"q": 0})
+    assert_refused("slice 0 of the 2 of '1.q.w'", source, destination, tensor_parallel=slices)
+
+
+@on_ranks(4)
+def test_casts_that_would_give_other_weights():
+    weights = random({"w": (4, 4)})
+    fp8 = dict(zip(["w", "w_scale_inv"], BlockFP8().quantize(weights["w"]), strict=True))
+    assert_refused("'w'.*drop its fractions", weights, {"w": torch.zeros(4, 4, dtype=torch.int8)})
+    assert_refused("ignore 'w_scale_inv'. Dequantize", fp8, blank(weights))
+    assert_refused("ignore 'w_scale_inv'. Pass quantize", weights, blank(fp8))
+    assert_fills(fp8, fp8)
+
+
+@on_ranks(4)
 def test_ranks_that_disagree():
     rank, source = dist.get_rank(), sharded(random(A | {"b.w": (8, 4)}))
     renamed = {"c": "ab"[rank % 2]}
@@ -142,6 +161,15 @@ def test_memory_that_two_names_share():
     tied, flat = torch.zeros(4, 4), torch.zeros(6, 4)
     assert_refused("'a' and 'b' are one tensor.*twice", sharded(weights), {"a": tied, "b": tied})
     assert_refused("twice where 'a' and 'b'", sharded(weights), {"a": flat[:4], "b": flat[2:]})
+    assert_refused("twice where 'a' and 'b'", weights, {"a": tied, "b": tied.T})
+    wide = torch.zeros(4, 8)
+    assert_refused("twice where 'a' and 'b'", weights, {"a": wide[:, :4], "b": wide[:, 3:7]})
+    halves = {"a": wide[:, :4], "b": wide[:, 4:]}
+    WeightSync(weights, halves).run(weights, halves)
+    assert_same_bits(halves, weights)
+    fp8 = {name: each.to(torch.float8_e4m3fn) for name, each in weights.items()}
+    fp8 |= dict.fromkeys(["a_scale", "b_scale"], torch.zeros(1, 1))
+    assert_refused("twice where 'a_scale' and 'b_scale'", weights, fp8, quantize=BlockFP8())
     assert_refused("in common", weights, weights)
     assert_refused("shares memory with 'a' in the source", weights, {"b": weights["a"]})
 

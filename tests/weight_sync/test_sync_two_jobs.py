@@ -265,6 +265,36 @@ def test_a_bad_server_does_not_keep_a_good_one_from_rejoining(jobs):
     assert serving.result() == [2, 2]
 
 
+def run_with_a_source():
+    here.sync.run(weights(1), here.destination)
+
+
+def test_a_server_cannot_feed_itself(jobs):
+    jobs.connect()
+    refusal = (expect, LayoutError, "the server's job passes {} as its source")
+    serving = beside(jobs.server.run, *refusal, run_with_a_source)
+    jobs.trainer.run(*refusal, run, 0)
+    serving.result()
+    assert jobs.server.run(state, 0) == [(1, False, True)] * 2
+
+
+def test_a_server_that_lives_but_never_runs_costs_the_timeout(jobs):
+    jobs.server.run(assert_world_works)  # Its start must not count towards the timeout.
+    serving = beside(jobs.server.run, start_and_run, make_server, jobs.address, 0)
+    jobs.trainer.run(
+        start_and_run, partial(make_trainer, timeout=timedelta(seconds=5)), jobs.address, 0
+    )
+    serving.result()
+    assert 5 <= max(jobs.trainer.run(fail_to_run, 1, "rank 2")) < 5 + SECONDS
+    assert jobs.server.run(ready) == [True, True]
+    jobs.server.run(fail_to_run, 1, f"trainer at {jobs.address} failed")
+    assert jobs.server.run(state, 0) == [(1, False, True)] * 2
+    serving = beside(jobs.server.run, run, 1)
+    until(lambda: all(jobs.trainer.run(ready)))
+    jobs.trainer.run(run, 1)
+    assert serving.result() == [2, 2]
+
+
 def test_nobody_comes(jobs):
     timeout = timedelta(seconds=0.5)
     for job, make, other in (

@@ -1,6 +1,7 @@
 """Makes sure that writing the destination cannot alter the source."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -43,6 +44,23 @@ def _refuse_overlap(
 
 def same_view(left: torch.Tensor, right: torch.Tensor) -> bool:
     return left.data_ptr() == right.data_ptr() and _view_of(left) == _view_of(right)
+
+
+def share_memory(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """Exact, so strided views that only interleave do not."""
+    return left.device == right.device and np.shares_memory(_addresses(left), _addresses(right))
+
+
+def _addresses(tensor: torch.Tensor) -> NDArray[np.void]:
+    """An array at the tensor's addresses, which may be a device's. It must never be read."""
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
+        "typestr": f"|V{tensor.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -133,7 +133,7 @@ class _Inspector:
             )
         local = _plain(value)
         boxes = (whole(local.shape),) if local.numel() else ()
-        return TensorMetadata(tuple(local.shape), _dtype_name(local.dtype), boxes), [local] * len(
+        return TensorMetadata(tuple(local.shape), dtype_name(local.dtype), boxes), [local] * len(
             boxes
         )
 
@@ -156,7 +156,7 @@ class _Inspector:
 
     def _lay_out(self, tensor: DTensor) -> _StockLayout:
         meta = TensorMetadata(
-            tuple(tensor.shape), _dtype_name(tensor.dtype), (), *self._mesh_labels(tensor)
+            tuple(tensor.shape), dtype_name(tensor.dtype), (), *self._mesh_labels(tensor)
         )
         coordinate = tensor.device_mesh.get_coordinate()
         if coordinate is None:
@@ -262,7 +262,7 @@ def _from_shards(shards: Shards) -> tuple[TensorMetadata, list[torch.Tensor]]:
             )
         boxes.append(box)
         contents.append(local)
-    return TensorMetadata(shards.shape, _dtype_name(shards.dtype), tuple(boxes)), contents
+    return TensorMetadata(shards.shape, dtype_name(shards.dtype), tuple(boxes)), contents
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -279,5 +279,5 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

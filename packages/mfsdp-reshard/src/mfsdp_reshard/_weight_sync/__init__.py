@@ -11,6 +11,7 @@ Lowest first:
     options      what the caller asked for, and how the ranks' wishes are joined
     patterns     how the map's entries match names
     survey       every rank's tensors, as all ranks know them
+    casts        which dtypes may fill which
     links        from the map to links, or to a refusal
     views        a rank's parts of the links, as the planner and the movers take them
     quantizer    block FP8 at the source

@@ -95,8 +95,9 @@ def _runs(header: Sequence[int]) -> Iterator[tuple[int, int, bool]]:
 def checksums(parts: Sequence[torch.Tensor]) -> dict[torch.device, torch.Tensor]:
     """The column sums of each part's bytes, laid out as a table, and the bytes that are left over.
 
-    The table's width is a prime, so rows or columns that trade places land in other sums. A
-    tensor's version counter will not do: it misses writes through `.data`, which servers make.
+    The table's width is a prime, so rows or columns that trade places land in other sums unless
+    their distance is a multiple of it. A tensor's version counter will not do: it misses writes
+    through `.data`, which servers make.
     """
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for part in parts:

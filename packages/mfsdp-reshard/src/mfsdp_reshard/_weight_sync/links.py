@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._errors import LayoutError
 from .._planner.boxes import Box, whole
+from .casts import require_castable
 from .options import Options
 from .patterns import Match, Patterns
 from .survey import Entry
@@ -69,6 +70,7 @@ class Linker:
         place: int,
     ) -> None:
         self._slices, self._place = options.slices, place
+        self._source, self._destination = source, destination
         self._renamed = Patterns("renamed", options.renamed)
         self._fused = Patterns("fused", options.fused)
         self._stacked = Patterns("stacked", options.stacked)
@@ -100,6 +102,8 @@ class Linker:
                     self._find(part, tensor)  # Raises, since the source has it fused as well.
             self._link_whole(item, filling)
         self._require_whole_stack(tensor)
+        for link in filling.links:
+            require_castable(link.source.tensor, self._source, tensor, self._destination)
         return filling
 
     def require_all_matched(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from .._errors import LayoutError
-from .._local_tensors import LocalTensors
+from .._local_tensors import LocalTensors, dtype_name
 from .._planner.manifest import Manifest
 from .links import Filling, Linker, UncoveredError
 from .options import FORMATS, Options
@@ -36,7 +36,8 @@ class TensorMap:
         scale_names = set(scales.values())
         weights = {name: entry for name, entry in destination.items() if name not in scale_names}
         fillings, skipped = _fill(Linker(options, source, weights, place), weights, own[1], tied)
-        refuse_overlaps(own[1], fillings.keys() - skipped)
+        filled = fillings.keys() - skipped
+        refuse_overlaps(own[1], filled | {scales[name] for name in filled & scales.keys()})
 
         self.source, self.destination = (Views(metas_of(side.manifest)) for side in own)
         self._paddings: dict[str, int] = {}
@@ -49,7 +50,7 @@ class TensorMap:
                     self.destination.add(extra.name, extra.shape, extra.destination)
                 elif options.deltas and (meta := self.source.metas[link.name]):
                     # A delta changes the destination's own bits, so those are what travel.
-                    dtype = str(destination[name].dtype).removeprefix("torch.")
+                    dtype = dtype_name(destination[name].dtype)
                     self.source.metas[link.name] = meta._replace(dtype=dtype)
             if (first := filling.padding_from) is not None:
                 self._paddings[name] = first

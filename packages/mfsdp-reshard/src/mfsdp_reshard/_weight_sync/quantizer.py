@@ -8,14 +8,15 @@ import torch
 from mfsdp_comm import BlockFormat
 
 from .._errors import LayoutError
+from .._local_tensors import dtype_name
 from .._planner.boxes import Box, ceil_div, extents
 from .._planner.manifest import TensorMetadata
+from .casts import SCALE_SUFFIXES, scales_beside
 from .links import Link
 from .survey import Entry
 from .views import clip
 
 _VALUES = torch.float8_e4m3fn
-_SUFFIXES = ("_scale_inv", "_scale")
 # Quantizing takes a few float32 copies of what it is given.
 _ELEMENTS_AT_ONCE = 1 << 22
 
@@ -62,10 +63,10 @@ class Quantizer:
             self.realigned[link.name] = meta
         self._scale_links[link.name], metas[scales.name] = scales.name, None
         if meta:
-            metas[link.name] = meta._replace(dtype=_name(_VALUES))
+            metas[link.name] = meta._replace(dtype=dtype_name(_VALUES))
             metas[scales.name] = meta._replace(
                 shape=scales.shape,
-                dtype=_name(self._format.scale_dtype),
+                dtype=dtype_name(self._format.scale_dtype),
                 boxes=tuple(map(self._box_in_blocks, meta.boxes)),
             )
         return scales
@@ -100,11 +101,11 @@ class Quantizer:
 
     def _find_scales(self, name: str, destination: Mapping[str, Entry]) -> str:
         shape, dtype = self.in_blocks(destination[name].shape), self._format.scale_dtype
-        found = next((name + suffix for suffix in _SUFFIXES if name + suffix in destination), None)
+        found = scales_beside(name, destination)
         if found is None:
             raise LayoutError(
                 f"{name!r} in the destination is FP8, but has no scales beside it. Pass them as "
-                f"{name + _SUFFIXES[0]!r}."
+                f"{name + SCALE_SUFFIXES[0]!r}."
             )
         if destination[found][:2] != (shape, dtype):
             raise LayoutError(
@@ -142,7 +143,3 @@ class Quantizer:
 
     def _block(self, ndim: int) -> tuple[int, ...]:
         return (*[1] * ndim, *self._format.block)[2:]
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -64,7 +64,7 @@ class Route:
                     for rank, each in zip(ranks, notes, strict=True)
                     if requests[rank].destination.names
                 }
-                require_all_slices(target, places, options.slices)
+                require_all_slices(target, places, options)
             tied = {name: names[0] for each in notes for names in each[2] for name in names}
             sides = call.source, call.destination
             return options, TensorMap(options, source, target, sides, tied, place or 0)

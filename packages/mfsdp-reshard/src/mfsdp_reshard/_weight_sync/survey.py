@@ -1,17 +1,18 @@
 """Every rank's tensors, as all ranks know them."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from .._aliasing import same_view
+from .._aliasing import same_view, share_memory, span_bytes
 from .._errors import LayoutError, by_rank, name_ranks
 from .._local_tensors import LocalTensors
 from .._planner.boxes import Box, volume
 from .._planner.manifest import Manifest, TensorMetadata
+from .options import Options
+from .patterns import Patterns
 
 
 class Entry(NamedTuple):
@@ -64,10 +65,13 @@ def _entry(subject: str, metas: Mapping[int, TensorMetadata]) -> Entry:
 
 
 def require_all_slices(
-    destination: Mapping[str, Entry], places: Mapping[int, int | None], slices: int
+    destination: Mapping[str, Entry], places: Mapping[int, int | None], options: Options
 ) -> None:
-    """`places` has each rank's `TensorParallel.rank`. A slice that no rank has would stay old."""
-    for ranks, name in {entry.ranks: name for name, entry in destination.items()}.items():
+    """`places` has each rank's `TensorParallel.rank`. A missing slice shows that one is wrong."""
+    dims = Patterns("TensorParallel's dims", options.dims)
+    # One name for each set of ranks, such as a pipeline stage. A name that is cut says more.
+    names = sorted(destination, key=lambda name: dims.find(name) is not None)
+    for ranks, name in {destination[name].ranks: name for name in names}.items():
         given = {rank: places[rank] for rank in ranks}
         if None in given.values():
             raise LayoutError(
@@ -75,11 +79,12 @@ def require_all_slices(
                 f"{name_ranks(rank for rank in ranks if given[rank] is None)}, which passed no "
                 "tensor_parallel. Pass it on every rank of the destination."
             )
-    if absent := sorted(set(range(slices)) - set(places.values())):
-        raise LayoutError(
-            f"No rank has slice {absent[0]} of the destination's {slices}. Give each rank its own "
-            "place in the tensor-parallel group, as TensorParallel's rank."
-        )
+        if dims.find(name) and (absent := set(range(options.slices)) - set(given.values())):
+            raise LayoutError(
+                f"No rank has slice {min(absent)} of the {options.slices} of {name!r} in the "
+                "destination. Give each rank its own place in the tensor-parallel group, as "
+                "TensorParallel's rank."
+            )
 
 
 def ties_of(tensors: LocalTensors) -> list[list[str]]:
@@ -101,15 +106,14 @@ def _are_same(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> bo
 
 def refuse_overlaps(tensors: LocalTensors, names: set[str]) -> None:
     """Raise if the memory of two of these names overlaps. Strided views may interleave."""
-    spans = sorted(
-        (str(part.device), part.data_ptr(), part.data_ptr() + part.nbytes, name)
-        for name in names
-        for part in tensors.locals.get(name, ())
-        if part.is_contiguous()
-    )
-    for (device, _, stop, name), (beside, start, _, other) in itertools.pairwise(spans):
-        if device == beside and start < stop:
-            raise LayoutError(
-                f"The destination is covered twice where {name!r} and {other!r} share memory. "
-                "Leave one of them out."
-            )
+    parts = [(name, part) for name in sorted(names) for part in tensors.locals.get(name, ())]
+    reaching: list[tuple[int, str, torch.Tensor]] = []  # The earlier parts, and where each ends.
+    for name, part in sorted(parts, key=lambda each: each[1].data_ptr()):
+        reaching = [each for each in reaching if each[0] > part.data_ptr()]
+        for _, other, earlier in reaching:
+            if share_memory(earlier, part):
+                raise LayoutError(
+                    f"The destination is covered twice where {other!r} and {name!r} share memory. "
+                    "Leave one of them out."
+                )
+        reaching.append((part.data_ptr() + span_bytes(part), name, part))

@@ -118,7 +118,7 @@ class WeightSync:
             with home.abort_unless_agreed():
                 self._wishes, answers = home.poll("making a WeightSync", check)
                 self._place = tensor_parallel.rank if tensor_parallel else None
-                is_trainer = _is_trainer(home, answers)
+                is_trainer = self._has_source = _is_trainer(home, answers)
                 if address is not None:
                     timeout = timeout or compat.timeout_of(home.group)
                     self._other_job = OtherJob(home, Address(address), is_trainer, timeout)
@@ -241,6 +241,8 @@ class WeightSync:
                 "The source and the destination have a tensor in common, and the source is never "
                 "written. Leave it out of the destination."
             )
+        if self._other_job is not None and not self._has_source and source:
+            raise LayoutError("With an address, the server's job passes {} as its source.")
         if changed := set(self._names) ^ set(call.destination.manifest.names):
             raise LayoutError(
                 f"The destination differs from the first one in {some(map(repr, sorted(changed)))}"
