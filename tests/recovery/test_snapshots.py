@@ -167,6 +167,7 @@ def _assorted(n):
             Pair(nn.Parameter(torch.full((2,), float(n))), n),
         ],
         "values": {7: "é" * n, "none": None, "list": list(range(n)), "set": {n}, "raw": bytes(n)},
+        "empty": bytes(5 - n),
         "python": random.Random(n).getstate(),
     }
 
@@ -234,7 +235,7 @@ def _refused_calls(root):
     rank, snapshots = dist.get_rank(), open_on(root, "ab")
     snapshots.save(1, {"x": 1})
     for step, state, message in [
-        (2, {"x": np.random.get_state() if rank else 0}, r"rank 1: 'x' \(tuple\) .* safely"),
+        (2, {"x": np.array([print]) if rank else 0}, r"rank 1: 'x' \(ndarray\) .* safely"),
         (2, {"x": {"y": lambda: 0}}, r"'x.y' \(function\)"),
         (2, {"x": threading.Lock()}, r"'x' \(lock\)"),
         (2, {"x": torch.empty(2, device="meta")}, "'x' in the state has no memory"),

@@ -336,6 +336,45 @@ def test_saves_go_on_after_a_broken_connection(tmp_path):
     assert restore(tmp_path, "abc") == 3
 
 
+def _unheard_vote(root):
+    """Rank 2 never hears that step 2 is whole. The next save fails once it has taken its files."""
+    snapshots, vote = open_on(root, "abc"), peers.Peers.vote
+
+    def deaf_vote(self, action):
+        vote(self, action)
+        if action.__name__ == "commit" and self.rank == 2:
+            raise OSError("cable cut")
+
+    snapshots.save(1, _state(1))
+    snapshots.wait()
+    with mock.patch.object(peers.Peers, "vote", deaf_vote):
+        snapshots.save(2, _state(2))
+        with pytest.raises(SnapshotError, match="cable cut"):
+            snapshots.save(3, _state(3))
+    with pytest.raises(SnapshotError, match="disagree on the step"):
+        snapshots.save(4 + dist.get_rank(), _state(4))
+
+
+def test_ranks_keep_the_same_step_when_only_some_hear_the_last_vote(tmp_path):
+    ranks(3).run(_unheard_vote, tmp_path)
+    lose(tmp_path, "a")
+    assert restore(tmp_path, "dbc") == 2
+
+
+def _failed_at_exit(root):
+    snapshots = open_on(root, "ab")
+    with mock.patch.object(writer, "checksum", side_effect=OSError("bad memory")):
+        snapshots.save(1, _state(1))
+        with pytest.warns(UserWarning, match="(?s)step 1 failed in the background.*bad memory"):
+            peers._finish_all()
+    with pytest.raises(SnapshotError, match="bad memory"):
+        snapshots.wait()
+
+
+def test_a_failure_that_no_call_has_raised_is_told_at_exit(tmp_path):
+    ranks(2).run(_failed_at_exit, tmp_path)
+
+
 _PROGRAM = """
 import sys, torch, torch.distributed as dist, mfsdp_reshard
 rank, size, store, folder = int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]

@@ -2,7 +2,8 @@
 
 # ruff: noqa: E402 (the check must come before the imports that could fail)
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -64,6 +65,18 @@ __all__ = [
 ]
 
 copy_each = torch._foreach_copy_
+
+
+@contextlib.contextmanager
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """The optimizer's own. Those for all optimizers still run."""
+    names = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    hooks = {name: vars(optimizer)[name] for name in names if name in vars(optimizer)}
+    try:
+        vars(optimizer).update({name: {} for name in hooks})
+        yield
+    finally:
+        vars(optimizer).update(hooks)
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:

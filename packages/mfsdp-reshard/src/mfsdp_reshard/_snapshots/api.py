@@ -16,6 +16,7 @@ from .files import Folder
 from .loading import load
 from .matching import RULES
 from .peers import Nodes, wait_for_saves
+from .pitfalls import Pitfalls
 from .state import FlatState, require_dictionary
 from .survey import Found, Survey
 from .votes import SnapshotError, poll, require_same, vote
@@ -47,6 +48,7 @@ class Snapshots:
         self._folder = Folder(Path(folder).expanduser().absolute())
         self._copies, self._group, self._overlap = copies, live_group(group), overlap
         self._writer: Writer | None = None
+        self._pitfalls = Pitfalls()
         self._has_warned = False
 
     def save(self, step: int, state: Mapping[str, Any]) -> None:
@@ -55,6 +57,7 @@ class Snapshots:
         The copies for other nodes travel in the background. This first waits for those of the
         last call, and raises if they failed.
         """
+        notes: list[str] = []
         with self._call() as coordinator:
             writer = self._writer
             if writer is None:
@@ -65,9 +68,11 @@ class Snapshots:
                 self._tell(coordinator, survey.notes)
 
             def reserve() -> tuple[Any, Any]:
+                flat = FlatState(state)  # First, since a `state_dict` may communicate.
                 writer.raise_failure()
                 number = _as_step(step)
-                reserved = writer.reserve(FlatState(state).leaves)
+                notes.extend(self._pitfalls.check(number, flat))
+                reserved = writer.reserve(flat.leaves)
                 return reserved, [number, time.time_ns(), writer.peers.is_closed]
 
             with writer.closing_on_fault():
@@ -77,6 +82,8 @@ class Snapshots:
                 if any(closed):
                     writer.peers.connect(coordinator)
                 writer.start(steps[0], max(writer.serial + 1, times[0]), reserved)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
 
     def wait(self) -> None:
         """Return once the last `save` has all its copies. Raises if it failed."""
@@ -103,6 +110,7 @@ class Snapshots:
             stage = "restoring a snapshot"
             _, rules = poll(coordinator, stage, lambda: (None, _as_rules(per_rank, state)))
             require_same(coordinator, "per_rank", rules)
+            vote(coordinator, stage, lambda: self._pitfalls.expect(state))
             survey = self._survey(coordinator)
             if (found := survey.find()) is None:
                 return None
@@ -125,7 +133,12 @@ class Snapshots:
         coordinator = coordinator_of(self._group)
         with coordinator.abort_unless_agreed():
             wait_for_saves(self._folder.path)
-            yield coordinator
+            try:
+                yield coordinator
+            except SnapshotError:
+                if self._writer is not None:
+                    self._writer.settle(coordinator)
+                raise
 
     def _raise_failure(self, coordinator: Coordinator) -> None:
         action = self._writer.raise_failure if self._writer else _nothing

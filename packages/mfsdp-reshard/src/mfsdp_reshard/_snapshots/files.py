@@ -107,8 +107,8 @@ class Folder:
         if any(other > run for other in self.runs()):
             raise SnapshotError(
                 f"A newer run has taken over {self.path}, so this one may not write there. End "
-                "this process if it is left over from before a restart, or give each job its own "
-                "folder."
+                "this process if it is left over from before a restart. Otherwise give each job "
+                "its own folder, and use only the Snapshots that was the last to open it."
             )
 
     def prune(self, before: Run | None, keep: Save | None = None) -> None:

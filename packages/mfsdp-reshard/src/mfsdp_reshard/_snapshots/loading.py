@@ -96,8 +96,8 @@ def _values_in(data: torch.Tensor) -> Any:
 
 def _fit_optimizers(coordinator: Coordinator, flat: FlatState, catalogue: Catalogue) -> None:
     names = [name for name in optimizers.optimizers_of(flat) if not catalogue.is_kept(name)]
-    saved = catalogue.variants
-    own = [names, [name for name in names if optimizers.lacks_state(flat, name, saved)]]
+    saved = {name: catalogue.names_for(name) for name in names}
+    own = [names, [name for name in names if optimizers.lacks_state(flat, name, saved[name])]]
     _, answers = poll(coordinator, _STAGE, lambda: (None, own))
     if lacking := {name for _, each in answers for name in each}:
         # No step, however small, is taken for the snapshot of another model.
@@ -106,7 +106,7 @@ def _fit_optimizers(coordinator: Coordinator, flat: FlatState, catalogue: Catalo
 
     def fit() -> None:
         for name in names:
-            optimizers.fit(flat, name, saved, name in lacking)
+            optimizers.fit(flat, name, saved[name], name in lacking)
 
     vote(coordinator, "making the optimizer's state", fit)
 

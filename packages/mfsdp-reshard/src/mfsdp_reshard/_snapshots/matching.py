@@ -4,12 +4,12 @@ One name may have several *variants*: a plain value or tensor has one for each c
 gave it, and a sharded tensor one for each mesh. A name with several is per-rank state.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .._errors import some
 from .record import Record
-from .state import is_sharded, is_tensor
+from .state import is_sharded, is_tensor, is_under
 from .votes import SnapshotError
 
 RULES = ("keep", "first")
@@ -55,10 +55,15 @@ class Catalogue:
         """Whether the snapshot has no say in it. Its keys may then differ too."""
         return self._old_size != self._size and self._rule(name) == "keep"
 
+    def names_for(self, optimizer: str) -> Collection[str]:
+        """This rank's, if it saved that optimizer. Pipeline stages all number theirs from 0."""
+        is_own = any(name.startswith(f"{optimizer}.param_groups") for name in self._own)
+        return self._own if is_own else self.variants
+
     def require_same_names(self, wanted: set[str], ignored: tuple[str, ...]) -> None:
         """`wanted` are all ranks' names, and `ignored` are prefixes."""
         for key in self._per_rank:
-            if not any(_is_under(name, key) for name in (*wanted, *self.variants)):
+            if not any(is_under(name, key) for name in (*wanted, *self.variants)):
                 raise SnapshotError(
                     f"per_rank names {key!r}, which is not in the state. Join nested keys by dots."
                 )
@@ -103,6 +108,13 @@ class Catalogue:
             if each.shape != (shape := _shape_of(leaves[name]))
         ]:
             raise self._misfit(f"{some(misfits)}.")
+        if staged := [name for name in undecided if is_sharded(leaves[name])]:
+            raise SnapshotError(
+                f"Several meshes saved {some(map(repr, staged))} in step {self._step}, so a job of "
+                "another size cannot tell which to take. Nothing was changed. If they held the "
+                f"same values, pass per_rank={{{staged[0]!r}: 'first'}}. Pipeline stages do not: "
+                "restore with the same number of ranks, and give each stage keys of its own."
+            )
         if undecided:
             raise SnapshotError(
                 f"{some(map(repr, undecided))} differed between the {self._old_size} ranks that "
@@ -113,7 +125,7 @@ class Catalogue:
         return chosen
 
     def _rule(self, name: str) -> str | None:
-        keys = [key for key in self._per_rank if _is_under(name, key)]
+        keys = [key for key in self._per_rank if is_under(name, key)]
         return self._per_rank[max(keys, key=len)] if keys else None
 
     def _misfit(self, faults: str) -> SnapshotError:
@@ -121,10 +133,6 @@ class Catalogue:
             f"The snapshot of step {self._step} does not fit the state, and nothing was changed. "
             f"{faults} {_OTHER_MODEL}"
         )
-
-
-def _is_under(name: str, key: str) -> bool:
-    return f"{name}.".startswith(f"{key}.")
 
 
 def _shape_of(leaf: Any) -> list[int] | None:

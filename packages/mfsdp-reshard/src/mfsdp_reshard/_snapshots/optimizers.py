@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .. import _compat as compat
 from .state import FlatState
 from .votes import SnapshotError
 
@@ -37,24 +38,32 @@ def lacks_state(state: FlatState, name: str, saved: Collection[str]) -> bool:
 def fit(state: FlatState, name: str, saved: Collection[str], needs_step: bool) -> None:
     """Collective if `needs_step`, since a step may communicate."""
     exported, wanted = state.exported(name), saved_parameters(name, saved)
-    entries = _new_state(state.statefuls[name]) if needs_step else exported["state"]
+    entries = exported["state"]
+    if needs_step:
+        keys = [key for group in exported["param_groups"] for key in group["params"]]
+        entries = _new_state(state.statefuls[name], [str(key) in wanted for key in keys])
     entries = {key: entry for key, entry in entries.items() if str(key) in wanted}
     state.replace_export(name, {**exported, "state": entries})
 
 
-def _new_state(optimizer: Optimizer) -> Any:
+def _new_state(optimizer: Optimizer, had_state: list[bool]) -> Any:
+    """A parameter that had state may be frozen now, as the script has only just built it."""
     groups = optimizer.param_groups
-    parameters = [each for group in groups for each in group["params"] if each.requires_grad]
+    everything = [each for group in groups for each in group["params"]]
+    parameters = [
+        each for each, had in zip(everything, had_state, strict=True) if had or each.requires_grad
+    ]
     gradients = [each.grad for each in parameters]
     state, options = optimizer.state, [dict(group) for group in groups]
     try:
         optimizer.state = defaultdict(dict)
         for group in groups:
-            if "lr" in group:
+            if group.get("lr") is not None:
                 group["lr"] = group["lr"] * 0
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter)
-        optimizer.step()
+        with compat.without_step_hooks(optimizer):  # They may keep an average, or count steps.
+            optimizer.step()
         return optimizer.state_dict()["state"]
     finally:
         optimizer.state = state

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -73,6 +74,8 @@ class Peers:
         self._peers = {*self._parent, *self._children, *nodes.partners[rank], *senders}
         self._gloo: Any = None
         self.is_closed = True
+        self.failure: str | None = None
+        """Of the last work in the background, until a call raises it."""
         self._thread: threading.Thread | None = None
         self._folder: Path | None = None
         # An interrupted `Thread.join` can leave a running thread marked as ended.
@@ -185,6 +188,8 @@ def _finish_all() -> None:
             if not each._idle.wait(_SECONDS_AT_EXIT):
                 each.close()
             each._thread.join(_SECONDS_AT_EXIT)
+            if each.failure is not None:
+                warnings.warn(each.failure, stacklevel=1)
 
 
 os.register_at_fork(after_in_child=_disown_all)

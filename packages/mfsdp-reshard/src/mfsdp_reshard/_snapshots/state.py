@@ -21,8 +21,12 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, DTensor | compat.ShardedTensor)
 
 
+def is_under(name: str, key: str) -> bool:
+    return f"{name}.".startswith(f"{key}.")
+
+
 def require_dictionary(state: Any) -> None:
-    if not isinstance(state, Mapping):
+    if not isinstance(state, MutableMapping):
         raise SnapshotError(
             f"The state must be a dictionary, not a {type(state).__name__}. Pass, for example, "
             "{'model': model, 'optimizer': optimizer}."
@@ -72,11 +76,14 @@ def _children(name: str, branch: Any) -> list[tuple[Any, str, Any]]:
 
 
 class FlatState:
-    """`leaves` has the tensors and plain values, under their keys joined by dots."""
+    """`leaves` has the tensors and plain values, under their keys joined by dots.
 
-    def __init__(self, state: Any) -> None:
+    Without `exports`, what is in the Statefuls is left out.
+    """
+
+    def __init__(self, state: Any, *, exports: bool = True) -> None:
         require_dictionary(state)
-        self._state = state
+        self.state, self._exports = state, exports
         self.leaves: dict[str, Any] = {}
         self.statefuls: dict[str, Any] = {}
         self._exported: dict[str, Any] = {}
@@ -86,19 +93,20 @@ class FlatState:
         """Have the Stateful of that name load `exported`, in place of its own dictionary."""
         self._exported[name] = exported
         self.leaves.clear()
-        self._flatten("", self._state)
+        self._flatten("", self.state)
 
     def exported(self, name: str) -> Any:
         return self._exported[name]
 
     def load(self, values: Mapping[str, Any]) -> None:
         """Put `values` in their places, and have each Stateful load its dictionary."""
-        self._rebuild("", self._state, values, in_place=True)
+        self._rebuild("", self.state, values, in_place=True)
 
     def _flatten(self, name: str, value: Any) -> None:
         if name and not is_tensor(value) and _is_stateful(value):
             if name not in self._exported:
-                self.statefuls[name], self._exported[name] = value, value.state_dict()
+                self.statefuls[name] = value
+                self._exported[name] = value.state_dict() if self._exports else {}
             elif self.statefuls[name] is not value:
                 raise _named_twice(name)
             value = self._exported[name]

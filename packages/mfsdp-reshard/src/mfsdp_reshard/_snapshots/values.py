@@ -3,9 +3,11 @@
 import hashlib
 import io
 import pickle
+import types
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._errors import some
@@ -24,7 +26,28 @@ def encode(values: Mapping[str, Any]) -> bytes:
 
 
 def decode(content: bytes) -> Any:
-    return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu", mmap=False)
+    allowed = torch.serialization.get_safe_globals()  # These must stay allowed afterwards.
+    harmless: list[Any] = [bytes, frozenset, io.BytesIO, numpy_value]
+    with torch.serialization.safe_globals([each for each in harmless if each not in allowed]):
+        return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu", mmap=False)
+
+
+def numpy_value(content: bytes, is_scalar: bool) -> Any:
+    """Stored files name this function. NumPy's own pickles are not safe to load."""
+    array = np.load(io.BytesIO(content), allow_pickle=False)
+    return array[()] if is_scalar else array
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not (type(value) is np.ndarray or isinstance(value, np.generic)):
+            return NotImplemented
+        file = io.BytesIO()
+        np.save(file, value, allow_pickle=False)
+        return numpy_value, (file.getvalue(), isinstance(value, np.generic))
+
+
+_PICKLE = types.SimpleNamespace(__name__="pickle", Pickler=_Pickler)
 
 
 def fingerprint(value: Any) -> str:
@@ -35,9 +58,9 @@ def fingerprint(value: Any) -> str:
 def _round_trip(value: Any) -> bytes | None:
     file = io.BytesIO()
     try:
-        torch.save(value, file)
+        torch.save(value, file, pickle_module=_PICKLE)
         decode(file.getvalue())
-    except (pickle.PickleError, AttributeError, TypeError):
+    except (pickle.PickleError, AttributeError, TypeError, ValueError):
         return None
     return file.getvalue()
 

@@ -21,7 +21,7 @@ from .peers import Nodes, Peers
 from .record import Record
 from .staging import Staging
 from .survey import Found
-from .votes import SnapshotError, explain
+from .votes import SnapshotError, explain, poll
 
 # Sizes are rounded up, so that a file still fits when a plain value has grown a little.
 _PAGE_BYTES = 4096
@@ -41,12 +41,12 @@ class Writer:
         """The step of an earlier run that stays until this run has a whole one."""
         self._whole: tuple[int, Save] | None = None  # The last step saved or restored.
         self.serial = 0
-        self._failure: str | None = None
         self._has_pruned = False
         self._kept: list[Mapped] = []  # The files of `_whole`.
         self._kept_record: Path | None = None
         self._others: list[Mapped] = []  # All other files.
         self._other_record: Path | None = None
+        self._unconfirmed: tuple[int, Save, list[Mapped]] | None = None  # In its last vote.
         self._spare: list[Mapped] = []  # Those of the others that this save has not taken yet.
 
     def close(self) -> None:
@@ -67,9 +67,19 @@ class Writer:
     def raise_failure(self) -> None:
         """Once for each failed save."""
         self._staging.release()
-        failure, self._failure = self._failure, None
+        failure, self.peers.failure = self.peers.failure, None
         if failure is not None:
             raise SnapshotError(failure)
+
+    def settle(self, coordinator: Coordinator) -> None:
+        """Collective, after a failure. Ranks must keep the same step, or none would stay whole.
+
+        A connection that breaks during a save's last vote lets only some ranks hear the result.
+        """
+        own = self._whole[1].serial if self._whole else 0
+        _, serials = poll(coordinator, "waiting for a snapshot", lambda: (None, own))
+        if self._unconfirmed and self._unconfirmed[1].serial in serials:
+            self._confirm()
 
     def reserve(self, leaves: Mapping[str, Any]) -> list[tuple[Part, Mapped]]:
         parts = self._packer.split(leaves)
@@ -149,10 +159,10 @@ class Writer:
             self._complete(step, save, files, error)
         except SnapshotError as failure:
             reasons = str(failure).replace("\n", "\n  ")
-            self._failure = f"The snapshot of step {step} failed in the background:{reasons}"
+            self.peers.failure = f"The snapshot of step {step} failed in the background:{reasons}"
         except BaseException as failure:
             self.peers.close()
-            self._failure = (
+            self.peers.failure = (
                 f"The snapshot of step {step} failed in the background: {explain(failure)}\n  "
                 "Look for a rank that is stuck or has died. The last whole step is kept."
             )
@@ -180,13 +190,18 @@ class Writer:
         record = Record(step, previous, list(self.nodes.names), ranks, sizes)
         received = self._copy_parts(save, record, holders, held)
 
-        def commit() -> Path:
-            self._other_record = self.write_record(save, record)  # In case another rank fails.
-            return self._other_record
+        def commit() -> None:
+            self._other_record = self.write_record(save, record)
+            self._unconfirmed = step, save, files + received
 
-        path = self.peers.vote(commit)
-        self._others, self._other_record = self._kept, self._kept_record
-        self._kept, self._kept_record, self._whole = files + received, path, (step, save)
+        self.peers.vote(commit)
+        self._confirm()
+
+    def _confirm(self) -> None:
+        assert self._unconfirmed is not None
+        (step, save, files), self._unconfirmed = self._unconfirmed, None
+        self._others, self._kept, self._whole = self._kept, files, (step, save)
+        self._other_record, self._kept_record = self._kept_record, self._other_record
 
     @torch.inference_mode()
     def _file_for(self, layout: Layout) -> Mapped:
