@@ -188,3 +188,10 @@ def test_losing_two_hosts_at_once_goes_back_to_the_checkpoint(tmp_path, wiped):
     assert third.steps[0] in (7, 8), "Snapshots work again."
     check_against_an_unbroken_run(read_journal(tmp_path), 10)
     assert not (tmp_path / "c").exists()
+
+
+def test_the_last_checkpoint_is_written_before_a_snapshot_can_end_the_job(tmp_path):
+    """A restart from the last step's snapshot takes no step, and removes the snapshots."""
+    run_attempt(tmp_path, ["a", "b"], Kill(0, "save", 2, 0), steps=3)
+
+    assert (tmp_path / "checkpoints/3/.metadata").exists()

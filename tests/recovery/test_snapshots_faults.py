@@ -273,7 +273,12 @@ def _woken(root):
     old, wake, checksum = open_on(root, "ab"), threading.Event(), writer.checksum
     old.save(1, _state(1))
     old.wait()
-    with mock.patch.object(writer, "checksum", lambda data: wake.wait(30) and checksum(data)):
+
+    def paused_checksum(data):
+        assert threading.current_thread().name != "mfsdp-snapshots" or wake.wait(30)
+        return checksum(data)
+
+    with mock.patch.object(writer, "checksum", paused_checksum):
         old.save(2, _state(2))
         # Under another name, so that this process does not wait for its own paused save.
         assert _restore(root / ".." / root.name, "ab") == 1
