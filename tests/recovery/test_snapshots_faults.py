@@ -487,12 +487,28 @@ def test_a_file_cannot_run_code(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_format_1_opens_and_a_newer_one_is_named(tmp_path):
-    """The fixture is the folder b that `save(root, "ab", 1)` leaves."""
+def _unpack_fixture(root):
+    """Folder b is what `save(root, "ab", 1)` leaves. Folder n has a step of NumPy values."""
     with tarfile.open(FIXTURE) as archive:
-        archive.extractall(tmp_path, filter="data")
-    for path in tmp_path.rglob("*"):
+        archive.extractall(root, filter="data")
+    for path in root.rglob("*"):
         path.chmod(0o700)
+
+
+def _restore_numpy(root):
+    state = {"array": None, "number": None}
+    return open_on(root, "nn").restore(state), state
+
+
+def test_format_1_keeps_its_numpy_values(tmp_path):
+    _unpack_fixture(tmp_path)
+    for step, state in ranks(2).run(_restore_numpy, tmp_path):
+        assert (step, state["array"].tolist(), state["array"].dtype) == (7, [0, 1, 2], "uint32")
+        assert (state["number"], state["number"].dtype) == (0.5, "float32")
+
+
+def test_format_1_opens_and_a_newer_one_is_named(tmp_path):
+    _unpack_fixture(tmp_path)
     check(ranks(3).run(resume, tmp_path, "bcd"), 1)
     (tmp_path / "c" / "snapshots-v2-1-0").mkdir()
     assert "format 2, but this mfsdp-reshard reads only up to 1" in restore(tmp_path, "bc")
