@@ -1,6 +1,7 @@
 """A trainer and a server that were started apart. Each pool of ranks is a world of its own."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -16,7 +17,8 @@ import torch
 import torch.distributed as dist
 from mfsdp_comm.testing import RankDied, RankError, RankPool
 from mfsdp_reshard import LayoutError, ReshardError, WeightSync
-from mfsdp_reshard._weight_sync import heartbeat
+from mfsdp_reshard._coordinator import Coordinator
+from mfsdp_reshard._weight_sync import bridge, heartbeat
 from sync_harness import (
     assert_same_bits,
     blank,
@@ -27,7 +29,7 @@ from sync_harness import (
     sharded,
     vllm_options,
 )
-from test_sync_versions import die, failing
+from test_sync_versions import die, failing, interrupt
 
 SECONDS = 8  # Far less than any timeout here, with room for a busy machine.
 here = SimpleNamespace(sync=None, destination=None)  # What a rank keeps between calls.
@@ -237,6 +239,57 @@ def test_a_server_that_dies_while_it_waits_is_passed_over(jobs):
     serving = beside(jobs.server.run, start_and_run, make_server, jobs.address, 1)
     jobs.trainer.run(run, 1)
     assert serving.result() == [2, 2]
+
+
+def die_on_connecting(address):
+    with failing(1, die, bridge.Bridge, "run", 0):
+        make_server(address)
+
+
+def test_a_server_that_dies_just_after_the_meeting(jobs):
+    jobs.connect()
+    jobs.server.run(close)
+    jobs.trainer.run(fail_to_run, 1, "closed|Lost")
+    dying = beside(jobs.server.run_each, die_on_connecting, jobs.address)
+    until(lambda: all(jobs.trainer.run(ready)))
+    assert max(jobs.trainer.run(fail_to_run, 1, f"server at {jobs.address} failed")) < 25
+    dying.result()
+    serving = beside(jobs.server.run, start_and_run, make_server, jobs.address, 1)
+    jobs.trainer.run(run, 1)
+    assert serving.result() == [2, 2]
+
+
+def run_with_ctrl_c(seed, rank, vote):
+    """Returns whether the run returned."""
+    with (
+        failing(rank, interrupt, Coordinator, "exchange", vote),
+        contextlib.suppress(ReshardError, KeyboardInterrupt),
+    ):
+        run(seed)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("struck", ["trainer", "server"])
+def test_ctrl_c_at_any_vote_leaves_one_version(jobs, struck):
+    jobs.connect(atomic=True)
+    for vote in itertools.count():
+        (before, _), ranks = jobs.server.run(state, 0), {"trainer": None, "server": None}
+        ranks[struck] = 1
+        serving = beside(jobs.server.run, run_with_ctrl_c, 1, ranks["server"], vote)
+        outcomes = jobs.trainer.run(run_with_ctrl_c, 1, ranks["trainer"], vote) + serving.result()
+        if all(outcomes):
+            break
+        old, new = jobs.server.run(state, 0), jobs.server.run(state, 1)
+        assert old == [before] * 2 or (new[0] == new[1] and new[0][2] and new[0][0] > before[0])
+        # If only one job has noticed, the other hears of it now.
+        for job, other in ((jobs.trainer, outcomes[:2]), (jobs.server, outcomes[2:])):
+            if all(other):
+                job.run(fail_to_run, 0, "failed")
+        serving = beside(jobs.server.run, run, 0)
+        jobs.trainer.run(run, 0)
+        serving.result()
+    assert vote >= 5
 
 
 def expect(kind, words, function, *arguments, **options):
