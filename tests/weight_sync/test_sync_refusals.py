@@ -126,6 +126,19 @@ def test_tensor_parallel_misfits():
 
 
 @on_ranks(4)
+def test_a_tensor_that_is_fused_on_both_sides_is_never_cut_by_guess():
+    rank = dist.get_rank()
+    weights = random({"qkv_proj.w": (8, 4), "e.gu": (2, 8, 4)})
+    rows = {"qkv_proj.w": weights["qkv_proj.w"].chunk(4)[rank].clone()}
+    slices = TensorParallel(rank, 4, {"qkv_proj": 0})
+    assert_refused("'qkv_proj.w' seems to be fused", weights, rows, tensor_parallel=slices)
+    assert_fills(weights, rows, tensor_parallel=slices, fused={"qkv_proj": {"whole": 1}})
+    options = {"tensor_parallel": TensorParallel(rank, 4, {"gu": 1})}
+    options["fused"] = {"gu": {"g": 1, "u": 1}}
+    assert_refused("'e.gu'.*in stacked too", weights, random({"e.gu": (2, 2, 4)}), **options)
+
+
+@on_ranks(4)
 def test_each_pipeline_stage_needs_every_slice():
     rank, source = dist.get_rank(), sharded(random({"0.q.w": (8, 4), "1.q.w": (8, 4)}))
     destination = random({f"{rank // 2}.q.w": (4, 4)})

@@ -1,6 +1,7 @@
 """From the map to links, or to a refusal that names the tensor. See Note [Links]."""
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from .patterns import Match, Patterns
 from .survey import Entry
 
 Shape = tuple[int, ...]
+
+_USUALLY_FUSED = re.compile("qkv|query_key_value|c_attn|gate_up|w13", re.IGNORECASE)
 
 
 class UncoveredError(LayoutError):
@@ -101,6 +104,7 @@ class Linker:
                 if part in self._offered:
                     self._find(part, tensor)  # Raises, since the source has it fused as well.
             self._link_whole(item, filling)
+            self._refuse_cut_across_parts(item, is_fused=match is not None)
         self._require_whole_stack(tensor)
         for link in filling.links:
             require_castable(link.source.tensor, self._source, tensor, self._destination)
@@ -159,6 +163,17 @@ class Linker:
                         f"the source: it also has {each!r}. If the ranks share the stack, cut "
                         "dimension 0 in TensorParallel's dims."
                     )
+
+    def _refuse_cut_across_parts(self, item: _Item, is_fused: bool) -> None:
+        """Cut as one or part by part, a slice has the same shape. So only the name can warn."""
+        is_cut_along_rows = self._slices > 1 and item.cut == max(len(item.shape) - 2, 0)
+        if is_cut_along_rows and (is_fused or _USUALLY_FUSED.search(f"{item.name} {item.tensor}")):
+            raise LayoutError(
+                f"{item.tensor!r} seems to be fused on both sides, and nothing tells whether the "
+                "destination cuts each part on its own. Give its parts' relative sizes in fused, "
+                "such as {'gate_proj': 1, 'up_proj': 1}, or {'whole': 1} to cut it as one. A stack "
+                "of experts needs an entry in stacked too."
+            )
 
     def _part_names(self, match: Match) -> list[str]:
         return [match.replaced(part) for part, _ in self._fused[match]]
