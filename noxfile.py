@@ -41,10 +41,13 @@ BENCHMARK_REHEARSALS = ROOT / "tests" / "device" / "test_device_benchmarks.py"
 # These mostly wait for programs to start, so `end_to_end` runs them and `tests` does not.
 END_TO_END = [
     ROOT / "packages" / "mfsdp-fsdp2" / "tests" / "test_bench.py",
+    ROOT / "packages" / "mfsdp-fsdp2" / "tests" / "test_run_command.py",
+    ROOT / "packages" / "mfsdp-reshard" / "tests" / "test_reshard_command.py",
     *(
         ROOT / "tests" / f"test_{name}.py"
         for name in (
             "checked_pretrained",
+            "command_imports",
             "demo",
             "demo_checkpoints",
             "fine_tuning",
@@ -55,6 +58,7 @@ END_TO_END = [
             "plan_with_transformers",
             "reshard_two_hosts",
             "two_hosts",
+            "untested_torch",
         )
     ),
 ]
@@ -74,11 +78,21 @@ FAULTS = [
             ("fsdp2", "interrupted_exports"),
             ("fsdp2", "interruptions"),
             ("layout", "layout_limits"),
+            ("reshard", "outboxes"),
             ("reshard", "transfer_faults"),
         )
     ),
 ]
 OPERATORS = ROOT / "tests" / "test_operators.py"
+# These try many operators, programs, sizes or steps. `sweeps` runs them.
+SWEEPS = [
+    OPERATORS,
+    ROOT / "packages" / "mfsdp-fsdp2" / "tests" / "test_random_programs.py",
+    ROOT / "packages" / "mfsdp-fsdp2" / "tests" / "test_zero_copy.py",
+    ROOT / "packages" / "mfsdp-layout" / "tests" / "test_layout_advice.py",
+    ROOT / "tests" / "test_coordination_growth.py",
+    ROOT / "tests" / "test_memory_estimate.py",
+]
 INTERRUPTIONS = ROOT / "tests" / "test_ctrl_c_at_each_line.py"
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 OTHER_TORCH_RELEASES = ["2.11", "2.12", "2.14", "2.15", "2.16"]
@@ -96,7 +110,7 @@ def tests(session: nox.Session) -> None:
     """Run the tests, except those of the other sessions. Arguments go to pytest."""
     prepare_tests(session)
     session.env["MFSDP_TEST_MORI_WHEEL"] = str(download_mori(session))
-    elsewhere = (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END, *INTEROP, *FAULTS)
+    elsewhere = (BENCHMARK_LAUNCHES, INTERRUPTIONS, *END_TO_END, *INTEROP, *FAULTS, *SWEEPS)
     session.run(BIN / "pytest", *(f"--ignore={path}" for path in elsewhere), *session.posargs)
 
 
@@ -115,8 +129,15 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def sweeps(session: nox.Session) -> None:
+    """Test random programs, operators, plans and the growth of memory. Arguments go to pytest."""
+    prepare_tests(session)
+    session.run(BIN / "pytest", *SWEEPS, *session.posargs)
+
+
+@nox.session
 def end_to_end(session: nox.Session) -> None:
-    """Test the manual, the demo, Hugging Face and jobs on two hosts. Arguments go to pytest."""
+    """Test the manual, commands, the demo, Hugging Face and two hosts. Arguments go to pytest."""
     prepare_tests(session)
     session.run(BIN / "pytest", *END_TO_END, *session.posargs)
 
@@ -144,7 +165,7 @@ def interruptions(session: nox.Session) -> None:
 
 @nox.session
 def operators(session: nox.Session) -> None:
-    """Try all of torch's operator samples on sharded tensors. Takes hours; `tests` tries a few."""
+    """Try all of torch's operator samples on sharded tensors. Takes hours; `sweeps` tries a few."""
     prepare(session, "pytest", "pytest-timeout", "expecttest")
     session.env["MFSDP_TEST_SAMPLES"] = os.environ.get("MFSDP_TEST_SAMPLES", "all")
     session.run(BIN / "pytest", OPERATORS, *session.posargs)
