@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from namespaces import namespaces
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 120
@@ -90,14 +91,8 @@ class Hosts:
 
 @pytest.fixture(scope="module")
 def hosts():
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
-        pytest.skip(f"cannot make network namespaces without {', '.join(missing)}")
-    command = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", CABLE]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as holder:
-        if holder.stdout.readline() != "ready\n":
-            pytest.skip(f"cannot make network namespaces: {holder.stderr.read().strip()}")
-        hosts = Hosts(holder.pid)
+    with namespaces(CABLE) as pid:
+        hosts = Hosts(pid)
         yield hosts
         hosts.stop()
 

@@ -8,13 +8,13 @@ import os
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import manual
 import pytest
+from namespaces import namespaces
 from restarted_job import Rank, check_against_an_unbroken_run, read_journal
 from test_two_hosts import Hosts
 
@@ -43,14 +43,8 @@ def address(host):
 
 @pytest.fixture
 def hosts():
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
-        pytest.skip(f"cannot make network namespaces without {', '.join(missing)}")
-    command = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", BRIDGE]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as holder:
-        if holder.stdout.readline() != "ready\n":
-            pytest.skip(f"cannot make network namespaces: {holder.stderr.read().strip()}")
-        yield Hosts(holder.pid)
+    with namespaces(BRIDGE) as pid:
+        yield Hosts(pid)
 
 
 def agent(hosts, host, root, monkeypatch):
